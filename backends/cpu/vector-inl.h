@@ -1,0 +1,109 @@
+// Small helpers over Highway. Compiled once per target, so it has Highway's toggling guard.
+#if defined(NC_CPU_VECTOR_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef NC_CPU_VECTOR_INL_H
+#undef NC_CPU_VECTOR_INL_H
+#else
+#define NC_CPU_VECTOR_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#define NC_INLINE_LAMBDA __attribute__((always_inline))
+
+HWY_BEFORE_NAMESPACE();
+namespace narrowcast::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Only targets of a fixed width are built, so vectors can live in arrays and classes.
+template <class T>
+using Tag = hn::ScalableTag<T>;
+template <class T>
+using Vec = hn::Vec<Tag<T>>;
+template <class T>
+inline constexpr int64_t kLanes = HWY_LANES(T);
+
+template <class T>
+HWY_INLINE Vec<T> all(T value) {
+  return hn::Set(Tag<T>(), value);
+}
+
+template <class T>
+HWY_INLINE bool is_aligned(const T* address) {
+  return reinterpret_cast<uintptr_t>(address) % (kLanes<T> * sizeof(T)) == 0;
+}
+
+// The address may lie outside the array, so it is not formed by pointer arithmetic.
+HWY_INLINE void prefetch(const void* address, uintptr_t bytes_ahead) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
+}
+
+// The first `count` lanes, touching no other memory.
+template <class T>
+HWY_INLINE Vec<T> load_part(const T* from, int64_t count, T rest = 0) {
+#if HWY_MEM_OPS_MIGHT_FAULT
+  std::array<T, kLanes<T>> lanes;
+  for (int64_t i = 0; i < kLanes<T>; ++i) lanes[i] = i < count ? from[i] : rest;
+  return hn::LoadU(Tag<T>(), lanes.data());
+#else
+  const auto mask = hn::FirstN(Tag<T>(), count);
+  return hn::IfThenElse(mask, hn::MaskedLoad(mask, Tag<T>(), from), all(rest));
+#endif
+}
+
+template <class T>
+HWY_INLINE void store_part(Vec<T> v, T* to, int64_t count) {
+  std::array<T, kLanes<T>> lanes;
+  hn::StoreU(v, Tag<T>(), lanes.data());
+  for (int64_t i = 0; i < kLanes<T>; ++i) {
+    if (i < count) to[i] = lanes[i];
+  }
+}
+
+template <class T>
+struct WholeVector {
+  HWY_INLINE Vec<T> load(const T* from, T /*rest*/ = 0) const { return hn::LoadU(Tag<T>(), from); }
+  HWY_INLINE void store(Vec<T> v, T* to) const { hn::StoreU(v, Tag<T>(), to); }
+};
+
+template <class T>
+struct PartVector {
+  int64_t count;
+  HWY_INLINE Vec<T> load(const T* from, T rest = 0) const { return load_part(from, count, rest); }
+  HWY_INLINE void store(Vec<T> v, T* to) const { store_part(v, to, count); }
+};
+
+// Calls `body(index, io)` for each vector of an array; `io` loads and stores the lanes in range.
+template <class T, class Body>
+HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) body(i, WholeVector<T>());
+  if (i < count) body(i, PartVector<T>{count - i});
+}
+
+template <class V>
+HWY_INLINE V round_to_even(V v) {
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
+  // Highway's portable Round adds 0.5 first, which is itself a rounding.
+  const hn::DFromV<V> d;
+  std::array<hn::TFromV<V>, kLanes<hn::TFromV<V>>> lanes;
+  hn::StoreU(v, d, lanes.data());
+  for (auto& lane : lanes) lane = std::nearbyint(lane);
+  return hn::LoadU(d, lanes.data());
+#else
+  return hn::Round(v);
+#endif
+}
+
+HWY_INLINE float sum_of(Vec<float> v) { return hn::GetLane(hn::SumOfLanes(Tag<float>(), v)); }
+
+}  // namespace narrowcast::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

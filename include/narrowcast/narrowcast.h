@@ -1,0 +1,9 @@
+// The whole C++ API.
+#pragma once
+
+#include "narrowcast/device.h"
+#include "narrowcast/error.h"
+#include "narrowcast/format.h"
+#include "narrowcast/ops.h"
+#include "narrowcast/tensor.h"
+#include "narrowcast/tuning.h"

@@ -1,0 +1,15 @@
+// The subcommands. Each registers its options, and a callback that does the work or throws:
+// InvalidArgument ends in exit status 2, and any other exception in 1.
+#pragma once
+
+#include <CLI/App.hpp>
+
+namespace narrowcast::cli {
+
+void add_train(CLI::App& app);
+void add_bench(CLI::App& app);
+void add_store(CLI::App& app);
+void add_devices(CLI::App& app);
+void add_formats(CLI::App& app);
+
+}  // namespace narrowcast::cli

@@ -1,0 +1,39 @@
+// Results go to standard output, and progress to standard error.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace narrowcast::cli {
+
+using Json = nlohmann::ordered_json;
+using Table = std::vector<std::vector<std::string>>;
+
+// One line, flushed.
+void print_json(const Json& value);
+// Aligned columns; the first row is the header.
+void print_table(const Table& rows);
+
+// A bar on a terminal, and a few plain lines elsewhere.
+class Progress {
+ public:
+  Progress(std::string label, int64_t total);
+  ~Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+
+  void update(int64_t done, std::string_view detail);
+
+ private:
+  std::string label_;
+  int64_t total_;
+  bool is_terminal_;
+  std::chrono::steady_clock::time_point start_;
+  std::chrono::steady_clock::time_point last_shown_;
+};
+
+}  // namespace narrowcast::cli

@@ -1,0 +1,74 @@
+#include "formats/names.h"
+
+#include <algorithm>
+#include <cctype>
+#include <vector>
+
+#include "narrowcast/error.h"
+
+namespace narrowcast::formats {
+namespace {
+
+constexpr size_t kLongestQuote = 200;
+
+// Edits between two names, where swapping neighbours is one edit and case is none.
+size_t distance(std::string_view a, std::string_view b) {
+  const auto same = [&](size_t i, size_t j) {
+    return std::tolower(static_cast<unsigned char>(a[i])) ==
+           std::tolower(static_cast<unsigned char>(b[j]));
+  };
+  std::vector edits(a.size() + 1, std::vector<size_t>(b.size() + 1));
+  for (size_t i = 0; i <= a.size(); ++i) {
+    for (size_t j = 0; j <= b.size(); ++j) {
+      size_t& best = edits[i][j] = i + j;
+      if (i == 0 || j == 0) continue;
+      best = std::min({edits[i - 1][j] + 1, edits[i][j - 1] + 1,
+                       edits[i - 1][j - 1] + (same(i - 1, j - 1) ? 0 : 1)});
+      if (i > 1 && j > 1 && same(i - 1, j - 2) && same(i - 2, j - 1)) {
+        best = std::min(best, edits[i - 2][j - 2] + 1);
+      }
+    }
+  }
+  return edits[a.size()][b.size()];
+}
+
+}  // namespace
+
+std::string quote(std::string_view text) {
+  std::string result = "'";
+  for (const unsigned char c : text.substr(0, kLongestQuote)) {
+    if (c >= 0x20 && c != 0x7f) {
+      result += static_cast<char>(c);
+    } else {
+      result += {'\\', 'x', "0123456789abcdef"[c >> 4], "0123456789abcdef"[c & 15]};
+    }
+  }
+  return result + (text.size() > kLongestQuote ? "...'" : "'");
+}
+
+std::string unknown_name(std::string_view kind, std::string_view name,
+                         std::span<const std::string_view> known) {
+  std::string message = "unknown " + std::string(kind) + " " + quote(name);
+  if (known.empty()) return message;
+  const std::string_view typed = name.substr(0, kLongestQuote);
+  // A name that was cut short ("e4m3") counts as near, however much is missing.
+  const auto cost = [&](std::string_view candidate) {
+    return !typed.empty() && candidate.starts_with(typed) ? 1 : 2 * distance(typed, candidate);
+  };
+  const std::string_view nearest = *std::min_element(
+      known.begin(), known.end(), [&](auto a, auto b) { return cost(a) < cost(b); });
+  const bool is_near = cost(nearest) <= std::max(typed.size(), nearest.size());
+  message += is_near ? "; did you mean " + quote(nearest) + "? Known: " : ". Known: ";
+  for (const std::string_view candidate : known) message += std::string(candidate) + ", ";
+  message.resize(message.size() - 2);
+  return message;
+}
+
+int index_of_name(std::string_view kind, std::string_view name,
+                  std::span<const std::string_view> known) {
+  const auto found = std::find(known.begin(), known.end(), name);
+  if (found == known.end()) throw InvalidArgument(unknown_name(kind, name, known));
+  return static_cast<int>(found - known.begin());
+}
+
+}  // namespace narrowcast::formats

@@ -1,0 +1,107 @@
+#include "runtime/kernel.h"
+
+#include <optional>
+
+#include "runtime/check.h"
+#include "runtime/memory.h"
+#include "runtime/plugins.h"
+
+namespace narrowcast::runtime {
+
+Call::Call(const char* name, int op, const void* params, Stream stream)
+    : name_(name), stream_(std::move(stream)) {
+  const DeviceState& device = state_of(stream_.device());
+  problem_ = {.size = sizeof(nc_problem),
+              .op = op,
+              .device = device.ordinal,
+              .parallelism = device.table.parallelism(device.ordinal),
+              .input_count = 0,
+              .tensor_count = 0,
+              .tensors = nullptr,
+              .params = params};
+}
+
+Call& Call::input(const char* role, const Tensor& tensor, const nc_tensor& layout) {
+  output(role, tensor, layout);
+  ++problem_.input_count;
+  return *this;
+}
+
+Call& Call::output(const char* role, const Tensor& tensor, const nc_tensor& layout) {
+  if (tensor && tensor.device() != stream_.device()) {
+    refuse("{}: {} is on {}, but the work is on {}; they must match", name_, role,
+           tensor.device().name(), stream_.device().name());
+  }
+  use_on(tensor, stream_);
+  tensors_.at(problem_.tensor_count++) = tensor ? layout : nc_tensor{};
+  return *this;
+}
+
+nc_problem Call::problem() const {
+  nc_problem problem = problem_;
+  problem.tensors = tensors_.data();
+  return problem;
+}
+
+std::vector<Candidate> list_candidates(const nc_provider& provider, const nc_problem& problem) {
+  std::vector<Candidate> candidates;
+  const auto offer = [](void* context, const nc_candidate* candidate) {
+    if (candidate == nullptr || candidate->kernel == nullptr) return;
+    static_cast<std::vector<Candidate>*>(context)->push_back(
+        {nullptr, candidate->kernel, candidate->flags});
+  };
+  nc_error error{};
+  const nc_status status = provider.list(provider.self, &problem, offer, &candidates, &error);
+  if (status == NC_UNSUPPORTED) return {};
+  if (status != NC_OK) raise(status, provider.name, error);
+  for (Candidate& candidate : candidates) candidate.provider = &provider;
+  return candidates;
+}
+
+std::shared_ptr<const Kernel> Kernel::prepare(Candidate candidate, const nc_problem& problem,
+                                              std::string* reason) {
+  const nc_provider& provider = *candidate.provider;
+  const char* kernel = candidate.kernel.empty() ? nullptr : candidate.kernel.c_str();
+  nc_plan plan{};
+  plan.size = sizeof plan;
+  nc_error error{};
+  const nc_status status = provider.prepare(provider.self, &problem, kernel, &plan, &error);
+  if (status == NC_OK) return std::make_shared<Kernel>(std::move(candidate), plan);
+  if (status != NC_UNSUPPORTED) raise(status, provider.name, error);
+  if (reason != nullptr) *reason = reason_of(error);
+  return nullptr;
+}
+
+Kernel::~Kernel() {
+  const nc_provider& provider = *candidate_.provider;
+  if (provider.release != nullptr) provider.release(provider.self, &plan_);
+}
+
+void Kernel::run(const nc_problem& problem, const Stream& stream) const {
+  std::optional<Buffer> workspace;
+  if (plan_.workspace_bytes > 0) workspace.emplace(plan_.workspace_bytes, stream);
+  const nc_provider& provider = *candidate_.provider;
+  call(provider.name, provider.run, provider.self, &plan_, &problem, stream.handle(),
+       workspace ? workspace->data() : nullptr);
+}
+
+void run_default(const Call& call) {
+  const nc_problem problem = call.problem();
+  const Device device = call.stream().device();
+  std::string reason = "it has no provider";
+  const auto run_first = [&](const Providers& providers) {
+    for (const nc_provider* provider : providers) {
+      if (const auto kernel = Kernel::prepare({provider, "", 0}, problem, &reason)) {
+        kernel->run(problem, call.stream());
+        return true;
+      }
+    }
+    return false;
+  };
+  // The device's own come first, so that a plain call never waits for other libraries to load.
+  if (!run_first(state_of(device).own_providers) && !run_first(providers_of(device))) {
+    throw Error(fmt::format("{}: {} cannot run this: {}", call.name(), device.name(), reason));
+  }
+}
+
+}  // namespace narrowcast::runtime

@@ -1,0 +1,92 @@
+// Finds plug-in files and opens them.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <set>
+#include <sstream>
+
+#include "runtime/check.h"
+#include "runtime/plugins.h"
+
+namespace narrowcast::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Beside the library or the Python module; for the program in bin/, beside the library too.
+std::vector<fs::path> installed_folders() {
+  std::error_code error;
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&installed_folders), &self);
+  const fs::path file = self.dli_fname != nullptr ? self.dli_fname : "";
+  const bool is_library = file.filename().string().find(".so") != std::string::npos;
+  const fs::path folder = fs::canonical(is_library ? file : "/proc/self/exe", error).parent_path();
+  if (error) return {};
+  return {(is_library ? folder : folder.parent_path() / NARROWCAST_LIBDIR) / "narrowcast-plugins"};
+}
+
+std::vector<PluginFile> load_folders() {
+  std::vector<PluginFile> files;
+  std::vector<fs::path> folders;
+  const char* variable = std::getenv("NARROWCAST_PLUGIN_PATH");
+  std::istringstream entries(variable != nullptr ? variable : "");
+  std::error_code error;
+  for (std::string entry; std::getline(entries, entry, ':');) {
+    if (entry.empty()) continue;
+    if (!fs::path(entry).is_absolute()) {
+      files.push_back({entry, "", "NARROWCAST_PLUGIN_PATH takes absolute folders only"});
+    } else if (!fs::is_directory(entry, error)) {
+      files.push_back({entry, "", "this entry of NARROWCAST_PLUGIN_PATH is not a folder"});
+    } else {
+      folders.emplace_back(entry);
+    }
+  }
+  for (const fs::path& folder : installed_folders()) folders.push_back(folder);
+
+  std::set<fs::path> seen;
+  for (const fs::path& folder : folders) {
+    std::set<fs::path> sorted;
+    for (const auto& entry : fs::directory_iterator(folder, error)) sorted.insert(entry.path());
+    for (const fs::path& path : sorted) {
+      if (path.extension() == ".so" && seen.insert(fs::weakly_canonical(path, error)).second) {
+        files.push_back(load_plugin_file(path));
+      }
+    }
+  }
+  return files;
+}
+
+struct Loaded {
+  TurnLock turn;
+  const std::vector<PluginFile>* files = nullptr;
+};
+
+}  // namespace
+
+PluginFile load_plugin_file(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) return {path, "", dlerror()};
+  const auto entry =
+      reinterpret_cast<decltype(&narrowcast_plugin)>(dlsym(library, "narrowcast_plugin"));
+  if (entry == nullptr) return {path, "", "it is no plug-in: it does not export narrowcast_plugin"};
+  nc_error error{};
+  const nc_plugin* plugin = entry(&error);
+  if (plugin == nullptr) return {path, "", reason_of(error)};
+  try {
+    add_plugin(plugin);
+  } catch (const Error& refusal) {
+    return {path, "", refusal.what()};
+  }
+  return {path, plugin->name, ""};
+}
+
+const std::vector<PluginFile>& plugin_files() {
+  auto& loaded = immortal<Loaded>();
+  const std::lock_guard guard(loaded.turn);
+  if (loaded.files == nullptr) loaded.files = new std::vector(load_folders());
+  return *loaded.files;
+}
+
+}  // namespace narrowcast::runtime

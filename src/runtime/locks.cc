@@ -1,0 +1,47 @@
+#include "runtime/locks.h"
+
+#include <pthread.h>
+
+#include <vector>
+
+namespace narrowcast::runtime {
+namespace {
+
+struct AllLocks {
+  std::mutex mutex;
+  std::vector<DataLock*> data;
+  std::vector<TurnLock*> turns;
+
+  AllLocks() { pthread_atfork(acquire, release, release_in_child); }
+
+  static void acquire() {
+    auto& all = immortal<AllLocks>();
+    all.mutex.lock();
+    for (DataLock* lock : all.data) lock->lock();
+  }
+  static void release() {
+    auto& all = immortal<AllLocks>();
+    for (DataLock* lock : all.data) lock->unlock();
+    all.mutex.unlock();
+  }
+  static void release_in_child() {
+    for (TurnLock* lock : immortal<AllLocks>().turns) lock->reset_in_child();
+    release();
+  }
+};
+
+}  // namespace
+
+DataLock::DataLock() {
+  auto& all = immortal<AllLocks>();
+  const std::lock_guard guard(all.mutex);
+  all.data.push_back(this);
+}
+
+TurnLock::TurnLock() {
+  auto& all = immortal<AllLocks>();
+  const std::lock_guard guard(all.mutex);
+  all.turns.push_back(this);
+}
+
+}  // namespace narrowcast::runtime

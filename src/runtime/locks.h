@@ -1,0 +1,36 @@
+// Mutexes that survive fork(), as a DataLoader's workers need. They live as long as the process.
+#pragma once
+
+#include <mutex>
+
+namespace narrowcast::runtime {
+
+// Guards data for a moment, and no other lock is taken under it. fork() waits for it, so a child
+// finds the data whole.
+class DataLock : public std::mutex {
+ public:
+  DataLock();
+};
+
+// Makes threads take turns at long work and guards no data. A child finds it free.
+class TurnLock {
+ public:
+  TurnLock();
+  void lock() { mutex_->lock(); }
+  void unlock() { mutex_->unlock(); }
+  void reset_in_child() { mutex_ = new std::recursive_mutex; }
+
+ private:
+  // Recursive, since a user's kernel may call the library while it is being timed.
+  std::recursive_mutex* mutex_ = new std::recursive_mutex;
+};
+
+// A process-wide object that is never destroyed: other threads and static destructors may still
+// call the library at exit.
+template <class T>
+T& immortal() {
+  static T* const instance = new T;
+  return *instance;
+}
+
+}  // namespace narrowcast::runtime

@@ -1,0 +1,51 @@
+// The plug-ins of this process, with their devices and providers. Nothing is ever unloaded.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "narrowcast/tensor.h"
+#include "runtime/allocator.h"
+
+namespace narrowcast::runtime {
+
+using Providers = std::vector<const nc_provider*>;
+
+struct DeviceState {
+  std::string name;
+  int ordinal = 0;
+  nc_device_table table{};
+  nc_device_info info{};
+  Providers own_providers;  // those that came with the device; they give the defaults
+  Allocator allocator;
+  TurnLock timing;  // two measurements at once would spoil each other
+};
+
+// The runtime's way into the public classes.
+struct Access {
+  static DeviceState& state(Device device) { return *device.state_; }
+  static Device device(DeviceState* state) { return Device(state); }
+  static Buffer* buffer(const Tensor& tensor) { return tensor.buffer_.get(); }
+};
+
+inline DeviceState& state_of(Device device) { return Access::state(device); }
+
+// Adds a plug-in that is already in memory. Throws Error if it breaks the rules of plugin.h.
+void add_plugin(const nc_plugin* plugin);
+
+// All providers that serve the device, its own first.
+Providers providers_of(Device device);
+// Changes whenever a plug-in is added.
+uint64_t plugin_generation();
+
+struct PluginFile {
+  std::string path;
+  std::string name;     // empty if it did not load
+  std::string problem;  // why it did not
+};
+
+// Loads the plug-in folders, the first time, and says what became of each file.
+const std::vector<PluginFile>& plugin_files();
+PluginFile load_plugin_file(const std::string& path);
+
+}  // namespace narrowcast::runtime

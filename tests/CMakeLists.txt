@@ -1,0 +1,25 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+
+# One program per folder. Each runs in one process, which keeps the sanitizers' start-up cheap.
+function(narrowcast_test name)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cc)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${name}_test ${sources})
+  target_include_directories(${name}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock_main rapidcheck)
+  add_test(NAME ${name} COMMAND ${name}_test)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+    "NARROWCAST_STORE=${CMAKE_CURRENT_BINARY_DIR}/${name}.sqlite;RC_PARAMS=seed=1")
+endfunction()
+
+narrowcast_test(formats nc_formats)
+narrowcast_test(runtime nc_runtime)
+narrowcast_test(cast nc_ops nc_cpu)
+narrowcast_test(gemm nc_ops nc_cpu)
+narrowcast_test(tuning nc_ops SQLite::SQLite3 OpenMP::OpenMP_CXX)
+narrowcast_test(network nc_ops nc_cpu)
+narrowcast_test(train nc_train OpenMP::OpenMP_CXX)
+narrowcast_test(cli nc_cli)
