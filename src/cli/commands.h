@@ -2,7 +2,7 @@
 // InvalidArgument ends in exit status 2, and any other exception in 1.
 #pragma once
 
-#include <CLI/App.hpp>
+#include <CLI/CLI.hpp>
 
 namespace narrowcast::cli {
 

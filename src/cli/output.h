@@ -13,7 +13,9 @@ namespace narrowcast::cli {
 using Json = nlohmann::ordered_json;
 using Table = std::vector<std::vector<std::string>>;
 
-// One line, flushed.
+// These flush, and throw Error if the output cannot be written.
+void print_text(std::string_view text);
+// One line. Bytes that are not UTF-8 become U+FFFD.
 void print_json(const Json& value);
 // Aligned columns; the first row is the header.
 void print_table(const Table& rows);

@@ -88,6 +88,9 @@ bool same(const Description& a, const Description& b) {
 // Throws InvalidArgument.
 nc_format parse_format(std::string_view text);
 
+// The value of the `block` option: "32", "128x128" or "all".
+std::string block_text(const nc_scale& scale);
+
 // The shortest string that parses to `format`.
 std::string format_name(const nc_format& format);
 

@@ -28,12 +28,6 @@ struct Spelling {
   }
 };
 
-std::string block_text(const nc_scale& scale) {
-  const auto extent = [](int64_t n) { return n == NC_WHOLE_AXIS ? "all" : to_string(n); };
-  const int64_t implied = scale.along == NC_WHOLE_AXIS ? NC_WHOLE_AXIS : 1;
-  return (scale.across == implied ? "" : extent(scale.across) + "x") + extent(scale.along);
-}
-
 // Every option that applies to `format`, whatever its base.
 std::vector<std::string> all_options(const nc_format& format) {
   const nc_element& e = format.element;
@@ -80,6 +74,12 @@ std::vector<Spelling> possible_bases(const nc_element& e) {
 }
 
 }  // namespace
+
+std::string block_text(const nc_scale& scale) {
+  const auto extent = [](int64_t n) { return n == NC_WHOLE_AXIS ? "all" : to_string(n); };
+  const int64_t implied = scale.along == NC_WHOLE_AXIS ? NC_WHOLE_AXIS : 1;
+  return (scale.across == implied ? "" : extent(scale.across) + "x") + extent(scale.along);
+}
 
 // The parser alone knows the defaults: spell everything out, then drop what it does not need.
 std::string format_name(const nc_format& format) {

@@ -1,0 +1,113 @@
+#include "cli/output.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "narrowcast/error.h"
+
+namespace narrowcast::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kBarPeriod{100};
+constexpr std::chrono::seconds kLinePeriod{5};
+constexpr int kBarWidth = 24;
+
+// Counts UTF-8 characters, so that a name with accents keeps its column straight.
+size_t width_of(std::string_view text) {
+  return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+bool errors_go_to_a_terminal() {
+  const char* terminal = std::getenv("TERM");
+  return isatty(STDERR_FILENO) == 1 && (terminal == nullptr || std::strcmp(terminal, "dumb") != 0);
+}
+
+size_t terminal_columns() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string duration_text(double seconds) {
+  const auto whole = static_cast<int64_t>(std::min(seconds + 0.5, 1e12));
+  if (whole < 60) return fmt::format("{} s", whole);
+  if (whole < 3600) return fmt::format("{} min {} s", whole / 60, whole % 60);
+  return fmt::format("{} h {} min", whole / 3600, whole / 60 % 60);
+}
+
+}  // namespace
+
+void print_text(std::string_view text) {
+  if (!text.empty()) std::fwrite(text.data(), 1, text.size(), stdout);
+  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;
+  const int cause = errno;
+  std::clearerr(stdout);
+  throw Error(fmt::format("writing to standard output: {}", std::strerror(cause)));
+}
+
+void print_json(const Json& value) {
+  print_text(value.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+void print_table(const Table& rows) {
+  std::vector<size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      line.append(row[i]).append(widths[i] - width_of(row[i]) + 2, ' ');
+    }
+    text.append(line, 0, line.find_last_not_of(' ') + 1).push_back('\n');
+  }
+  print_text(text);
+}
+
+Progress::Progress(std::string label, int64_t total)
+    : label_(std::move(label)),
+      total_(std::max<int64_t>(total, 1)),
+      is_terminal_(errors_go_to_a_terminal()),
+      start_(Clock::now()) {}
+
+Progress::~Progress() {
+  if (is_terminal_) std::fputs("\r\033[K", stderr);
+}
+
+void Progress::update(int64_t done, std::string_view detail) {
+  const Clock::time_point now = Clock::now();
+  const bool is_first = last_shown_ == Clock::time_point();
+  const bool is_due = now - last_shown_ >= (is_terminal_ ? kBarPeriod : kLinePeriod);
+  if (!is_first && !is_due && done < total_) return;
+  last_shown_ = now;
+
+  const double share =
+      std::clamp(static_cast<double>(done) / static_cast<double>(total_), 0.0, 1.0);
+  std::string line = label_;
+  if (is_terminal_) {
+    line += fmt::format(" [{:<{}}]", std::string(static_cast<size_t>(share * kBarWidth), '='),
+                        kBarWidth);
+  }
+  line += fmt::format(" {}/{}", done, total_);
+  if (!detail.empty()) line += fmt::format("  {}", detail);
+  // The first unit of work pays for tuning, so it says little about the rest.
+  if (!is_first && share > 0 && share < 1) {
+    const double elapsed = std::chrono::duration<double>(now - start_).count();
+    line += fmt::format("  {} left", duration_text(elapsed / share - elapsed));
+  }
+  // A line that wrapped could not be drawn over.
+  line = is_terminal_ ? fmt::format("\r{:.{}}\033[K", line, terminal_columns() - 1) : line + "\n";
+  std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace narrowcast::cli
