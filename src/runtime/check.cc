@@ -1,7 +1,5 @@
 #include "runtime/check.h"
 
-#include <fmt/ranges.h>
-
 #include <cstring>
 
 namespace narrowcast::runtime {
@@ -18,7 +16,10 @@ void raise(nc_status status, std::string_view what, const nc_error& error) {
 }
 
 std::string shape_text(Sizes shape) {
-  return shape.empty() ? "a scalar" : fmt::format("{}", fmt::join(shape.begin(), shape.end(), "x"));
+  std::string text;
+  for (const int64_t size : shape)
+    text.append(text.empty() ? "" : "x").append(std::to_string(size));
+  return shape.empty() ? "a scalar" : text;
 }
 
 std::string bytes_text(double bytes) {

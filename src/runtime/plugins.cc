@@ -27,7 +27,7 @@ Table read_table(const Table* table, size_t required, std::string_view what) {
 
 template <class... Pointers>
 void require_entries(std::string_view what, Pointers... entries) {
-  if (((entries == nullptr) || ...)) throw Error(fmt::format("its {} has an empty entry", what));
+  if (!(... && (entries != nullptr))) throw Error(fmt::format("its {} has an empty entry", what));
 }
 
 nc_provider read_provider(const nc_provider* table) {
