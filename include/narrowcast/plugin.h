@@ -195,6 +195,7 @@ typedef struct nc_cast_params {
 /* D = alpha * Qa(A) * Qb(B) + beta * C + bias, summed in fp32.
  * A is [batch,M,K], B is [batch,K,N], C and D are [batch,M,N] of one type, and bias is NC_F32 [N]
  * with unit stride. An operand of NC_CODES comes with its scales; any other is rounded by its cast.
+ * An operand whose batch size is 1 is shared by the batch.
  * C is absent when beta is 0, and may be D itself. K may be 0. */
 enum {
   NC_GEMM_A = 0,

@@ -1,0 +1,79 @@
+// Reads any rectangle of a tensor as the values that its format gives it: rounded if the tensor is
+// wide, decoded if it is codes. Casts and GEMM packing both go through here.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cpu/cast/kernels.h"
+#include "cpu/cast/layout.h"
+
+namespace narrowcast::cpu {
+
+struct Source {
+  nc_cast cast;
+  nc_tensor values;
+  nc_tensor scales = {};  // these two belong to codes
+  nc_tensor tensor_scale = {};
+};
+
+// What the caller does around one read.
+struct Walk {
+  bool goes_down = false;     // the next rectangle lies below this one, not to its right
+  bool bypass_cache = false;  // the target will not be read soon
+};
+
+enum class Result { values, elements };
+
+template <class T>
+class Reader {
+ public:
+  // Makes a first pass over the tensor if a scale depends on more than a tile.
+  Reader(const Source& source, const Layout& layout, int threads, Result result = Result::values);
+
+  // Returns the rectangle's scales, which last until this thread reads again.
+  Factors<T> read(int64_t plane, const Rect& rect, T* target, int64_t target_stride,
+                  Walk walk = {}) const;
+
+  // The rectangle's stored values: in place if they are T already, and otherwise in `buffer`.
+  Tile<const T> fetch(int64_t plane, const Rect& rect, T* buffer, int64_t buffer_stride) const;
+  bool is_direct() const { return is_direct_; }
+
+  float tensor_scale() const { return scaler_.tensor_scale; }
+  // The scales of all blocks in row-major order, if they came from a first pass.
+  const std::vector<T>& scale_table() const { return table_out_; }
+
+ private:
+  std::vector<T> gather_maxima(const Layout& layout, int threads) const;
+  Rect blocks_covering(const Rect& rect) const;
+  BlockGrid grid_over(const Rect& rect, const Layout& layout) const;
+  Factors<T> known_factors(int64_t plane, const Rect& rect) const;
+
+  nc_cast cast_;
+  Layout layout_;
+  Storage values_;
+  Storage scales_;
+  formats::Scaler scaler_;
+  RoundRule<T> rule_;
+  const RoundKernels<T>& rounding_ = round_kernels<T>();
+  const MoveKernels<T>& moves_ = move_kernels<T>();
+  bool is_direct_;
+  bool finds_scales_ = false;  // in each tile, as it is read
+  std::vector<T> table_in_;
+  std::vector<T> table_out_;
+};
+
+// Rounds tiles of a format's values to an output type and writes them out.
+template <class T>
+class Writer {
+ public:
+  Writer(const nc_format& format, const nc_tensor& out);
+  // Changes `tile`.
+  void write(Tile<T> tile, int64_t offset, int64_t row_stride, int64_t col_stride) const;
+
+ private:
+  Storage storage_;
+  std::optional<RoundRule<T>> narrowing_;
+};
+
+}  // namespace narrowcast::cpu

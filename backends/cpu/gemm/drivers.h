@@ -1,0 +1,32 @@
+// The loops around the kernels. Each driver needs K > 0 and an fp32 output with dense rows.
+#pragma once
+
+#include "cpu/gemm/schedule.h"
+
+namespace narrowcast::cpu {
+
+struct GemmJob {
+  const nc_problem& problem;
+  const Schedule& schedule;
+  GemmSizes sizes;
+  Output output;  // of the first matrix
+  int64_t d_batch_stride;
+  int64_t c_batch_stride;
+  float* workspace;
+
+  Output output_of(int64_t batch) const {
+    Output moved = output;
+    moved.d += batch * d_batch_stride;
+    if (moved.c != nullptr) moved.c += batch * c_batch_stride;
+    return moved;
+  }
+};
+
+// Workspaces count floats.
+int64_t packed_workspace(const Schedule& schedule, const GemmSizes& sizes);
+void run_packed(const GemmJob& job);
+
+int64_t unpacked_workspace(const Schedule& schedule, const GemmSizes& sizes);
+void run_unpacked(const GemmJob& job);
+
+}  // namespace narrowcast::cpu

@@ -1,0 +1,78 @@
+// The vector kernels of GEMM. All multiply and sum in fp32, on values that are rounded already.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "cpu/cast/kernels.h"
+
+namespace narrowcast::cpu {
+
+// The canonical order of summation: K is cut into chunks of this depth; within one, products are
+// added to zero by fused multiply-adds in the order of k; then D = fma(alpha, sum, D).
+inline constexpr int64_t kCanonicalDepth = 256;
+inline constexpr int64_t kDeepestChunk = 512;
+
+// The distance between rows of a row-major A panel. The extra line spreads them over cache sets.
+constexpr int64_t panel_stride(int64_t depth) { return depth + 16; }
+
+// Where sums go: d = alpha * sum + (beta * c + bias). `c` and `bias` may be null; `c` may be `d`.
+struct Output {
+  float* d;
+  int64_t d_stride;
+  const float* c;
+  int64_t c_stride;
+  const float* bias;
+  float alpha;
+  float beta;
+
+  Output at(int64_t row, int64_t col) const {
+    Output moved = *this;
+    moved.d += row * d_stride + col;
+    if (c != nullptr) moved.c += row * c_stride + col;
+    if (bias != nullptr) moved.bias += col;
+    return moved;
+  }
+  // The chunk of K that starts at `k` adds to what the earlier ones left.
+  Output for_chunk(int64_t k) const {
+    return k == 0 ? *this : Output{d, d_stride, d, d_stride, nullptr, alpha, 1};
+  }
+};
+
+// A product of packed panels, each padded with zeros to whole register tiles.
+// B is strips of [depth][tile cols], aligned to a vector. A is strips of [depth][tile rows] if
+// `a_stride` is 0, and otherwise rows that lie a panel_stride() apart.
+struct PanelProduct {
+  const float* a;
+  const float* b;
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  int64_t a_stride;
+  bool a_strip_stays;  // in the L1 cache while B's strips pass by; otherwise the reverse
+  Output output;
+};
+
+// Cuts a tile's rows into strips of the kernel's width, which start `strip_stride` apart.
+using Interleave = void (*)(Tile<const float> tile, float* target, int64_t strip_stride);
+
+struct RegisterTile {
+  int64_t rows;
+  int64_t cols;
+  void (*multiply)(const PanelProduct&);
+  Interleave interleave_a;
+  Interleave interleave_b;
+};
+
+struct GemmKernels {
+  std::span<const RegisterTile> tiles;  // the likeliest winner first
+  // A times B transposed, as dot products of their rows. Not in the canonical order.
+  void (*dot)(Tile<const float> a, Tile<const float> b, const Output&);
+  // sums += A times B, in the order of k. Rows of `sums` are padded to whole vectors.
+  void (*stream)(Tile<const float> a, Tile<const float> b, Tile<float> sums);
+  void (*finish)(Tile<const float> sums, const Output&);
+};
+
+const GemmKernels& gemm_kernels();
+
+}  // namespace narrowcast::cpu
