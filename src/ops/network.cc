@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "ops/arguments.h"
 #include "runtime/check.h"
 #include "runtime/kernel.h"
 #include "runtime/memory.h"
@@ -51,15 +52,11 @@ class CheckedCall {
   void output(const char* role, const Tensor& tensor, Sizes shape,
               Layout layout = Layout::contiguous, const Tensor* reusable = nullptr) {
     check(role, tensor, shape, DType::fp32, layout);
-    if (runtime::overlaps_itself(tensor.description())) {
-      refuse("{}: elements of {} share memory; an output's must not", call_.name(), role);
-    }
+    require_writable(call_.name(), role, tensor);
     for (size_t i = 0; i + 1 < count_; ++i) {
       const auto& [other_role, other] = arguments_.at(i);
       if (other == reusable && runtime::same_elements(tensor, *other)) continue;
-      if (runtime::may_overlap(tensor, *other)) {
-        refuse("{}: {} overlaps {}; they must lie apart", call_.name(), role, other_role);
-      }
+      require_apart(call_.name(), role, tensor, other_role, *other);
     }
     call_.output(role, tensor);
   }
@@ -83,10 +80,7 @@ class CheckedCall {
       refuse("{}: {} is {}; it must be {}", call_.name(), role, to_string(tensor.dtype()),
              to_string(dtype));
     }
-    if (!std::ranges::equal(tensor.shape(), shape)) {
-      refuse("{}: {} is {}; it must be {}", call_.name(), role, shape_text(tensor.shape()),
-             shape_text(shape));
-    }
+    require_shape(call_.name(), role, tensor, shape);
     if (layout == Layout::contiguous && !tensor.is_contiguous()) {
       refuse("{}: {} has strides {}; it must be contiguous", call_.name(), role,
              shape_text(tensor.strides()));

@@ -1,0 +1,75 @@
+// The network ops in plain fp64 code: the specification of the kernels. Arguments are as in
+// network.h, but dense, on the host and unchecked.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ops/network.h"
+
+namespace narrowcast::ops::reference {
+
+struct Matrix {
+  Matrix() = default;
+  Matrix(int64_t row_count, int64_t col_count)
+      : rows(row_count), cols(col_count), values(rows * cols) {}
+
+  double& operator()(int64_t r, int64_t c) { return values[r * cols + c]; }
+  double operator()(int64_t r, int64_t c) const { return values[r * cols + c]; }
+
+  int64_t rows = 0;
+  int64_t cols = 0;
+  std::vector<double> values;
+};
+
+// A vector is a matrix of one row, and [B,T,H,D] is one of B*T rows and H*D columns.
+using Ids = std::vector<int32_t>;
+
+Matrix hadamard(const Matrix& x, int axis, uint32_t signs);
+
+Matrix embed(const Ids& tokens, int64_t length, const Matrix& table, const Matrix& positions);
+// Adds to dtable and dpositions.
+void embed_backward(const Ids& tokens, int64_t length, const Matrix& dy, Matrix& dtable,
+                    Matrix& dpositions);
+
+struct Normalized {
+  Matrix y;
+  Matrix moments;
+};
+struct NormGradients {
+  Matrix dx;
+  Matrix dgain;
+  Matrix dbias;
+};
+Normalized layer_norm(const Matrix& x, const Matrix& gain, const Matrix& bias, double epsilon);
+NormGradients layer_norm_backward(const Matrix& dy, const Matrix& x, const Matrix& gain,
+                                  const Matrix& moments);
+
+Matrix gelu(const Matrix& x);
+Matrix gelu_backward(const Matrix& dy, const Matrix& x);
+
+struct QkvMatrices {
+  Matrix q;
+  Matrix k;
+  Matrix v;
+};
+struct Attended {
+  Matrix y;
+  Matrix log_sums;  // B*H x T
+};
+Attended attention(const QkvMatrices& x, int64_t length, int64_t heads);
+QkvMatrices attention_backward(const Matrix& dy, const QkvMatrices& x, int64_t length,
+                               int64_t heads);
+
+struct Losses {
+  Matrix losses;
+  Matrix dlogits;
+};
+Losses cross_entropy(const Matrix& logits, const Ids& targets, double gradient_scale);
+
+Matrix column_sum(const Matrix& x);
+double norm(const Matrix& x);
+void adamw(const Matrix& gradient, double gradient_norm, Matrix& weight, Matrix& mean,
+           Matrix& variance, const AdamwOptions& options);
+
+}  // namespace narrowcast::ops::reference

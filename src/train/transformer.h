@@ -1,0 +1,99 @@
+// GPT-2's forward and backward passes.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "train/linear.h"
+#include "train/parameters.h"
+
+namespace narrowcast::train {
+
+struct BatchShape {
+  int64_t sequences = 0;
+  int64_t length = 0;
+
+  int64_t tokens() const { return sequences * length; }
+};
+
+// Token ids on the host, sequence after sequence. Each target is the token after its input.
+struct Batch {
+  std::vector<int32_t> inputs;
+  std::vector<int32_t> targets;
+};
+
+// The recipe rounds the blocks' linear layers. Embeddings, attention and the head stay fp32.
+class Transformer {
+ public:
+  // `seed` is for stochastic rounding.
+  Transformer(const ModelConfig& config, BatchShape shape, Recipe recipe, uint64_t seed,
+              Stream stream);
+  // The device memory that it takes. A double, so that no size overflows it.
+  static double bytes(const ModelConfig& config, BatchShape shape);
+
+  // Each token's loss, in nats. Passes with different numbers round with different random bits.
+  std::vector<float> losses(const Parameters& weights, const Batch& batch, uint64_t pass);
+  // The same, and writes the gradients of the mean loss.
+  std::vector<float> losses_and_gradients(const Parameters& weights, const Batch& batch,
+                                          uint64_t pass, const Parameters& gradients);
+
+ private:
+  using Allocate = std::function<Tensor(Sizes, DType)>;
+
+  struct Normed {
+    Tensor values;
+    Tensor moments;
+  };
+  // What a block's backward pass needs from its forward pass.
+  struct BlockActivations {
+    Normed attention_input;
+    Tensor qkv;
+    Tensor attended;
+    Tensor log_sums;
+    Tensor middle;  // the residual stream between attention and the MLP
+    Normed mlp_input;
+    Tensor hidden;
+    Tensor activated;
+  };
+  struct Buffers {
+    Buffers(const ModelConfig& config, BatchShape shape, const Allocate& allocate);
+
+    Tensor inputs;
+    Tensor targets;
+    std::vector<Tensor> residuals;  // before each block, and after the last
+    std::vector<BlockActivations> blocks;
+    Normed head_input;
+    Tensor logits;  // then their gradient
+    Tensor losses;
+    // Gradients, shared by all blocks.
+    Tensor dresidual;
+    Tensor dnarrow;
+    Tensor dqkv;
+    Tensor dhidden;
+  };
+  enum Layer { kQkv, kAttentionOut, kMlpIn, kMlpOut, kLayersPerBlock };
+
+  void forward(const Parameters& weights, const Batch& batch, uint64_t pass);
+  void block_forward(int64_t block, const BlockParameters& w);
+  void block_backward(int64_t block, const BlockParameters& w, const BlockParameters& dw);
+  void normalize(const Tensor& x, const Affine& w, const Normed& out) const;
+  void normalize_backward(const Tensor& x, const Affine& w, const Normed& out,
+                          const Affine& dw) const;
+  void linear_backward(const Linear& layer, const Tensor& dy, const Tensor& x, const Affine& w,
+                       const Affine& dw, const Tensor& dx) const;
+  Linear linear(int64_t block, Layer layer) const;
+  Linear head() const;
+  std::vector<float> read_losses() const;
+
+  ModelConfig config_;
+  BatchShape shape_;
+  Recipe recipe_;
+  Recipe head_recipe_;
+  uint64_t seed_;
+  uint64_t pass_ = 0;
+  Stream stream_;
+  Buffers at_;
+};
+
+}  // namespace narrowcast::train
