@@ -101,6 +101,18 @@ HWY_INLINE V round_to_even(V v) {
 #endif
 }
 
+// sum += a * b. Left to choose the instruction's form, g++ 12 moves sums between registers and
+// spills them.
+HWY_INLINE void accumulate(Vec<float> a, Vec<float> b, Vec<float>& sum) {
+#if HWY_COMPILER_GCC_ACTUAL && HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  auto raw = sum.raw;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  sum.raw = raw;
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
 HWY_INLINE float sum_of(Vec<float> v) { return hn::GetLane(hn::SumOfLanes(Tag<float>(), v)); }
 
 }  // namespace narrowcast::cpu::HWY_NAMESPACE

@@ -94,7 +94,7 @@ Reader<T>::Reader(const Source& source, const Layout& layout, int threads, Resul
       rounding_.scales(scaler_, layout.block_count(), table_out_.data(), table_in_.data());
     }
   }
-  rule_.divides = !formats::is_applied_in_fp32(format);
+  rule_.divides = divides_by_scale(scaler_);
   rule_.keeps_elements = result == Result::elements;
   rule_.tensor_scale = scaler_.tensor_scale;
 }

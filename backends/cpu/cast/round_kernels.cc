@@ -62,8 +62,9 @@ const uint16_t* draw_noise(const Noise& noise, uint64_t position, int64_t count)
 #endif
 }
 
-// All roundings but the first go away from zero when the fraction of a step passes a threshold.
-enum class Mode { nearest, by_sign, odd, stochastic, none };
+// `quick` is `nearest` for a scaled tile that is known to meet no special case. The three after
+// them go away from zero when the fraction of a step passes a threshold.
+enum class Mode { quick, nearest, by_sign, odd, stochastic, none };
 
 template <class T, Mode kMode>
 class Rounder {
@@ -76,6 +77,7 @@ class Rounder {
         min_normal_(all(rule.min_normal)),
         step_(all(rule.step)),
         half_steps_(all(T{0.5} / rule.step)),
+        magic_(all(rule.step / std::numeric_limits<T>::epsilon())),
         zero_(all(rule.zero)),
         highest_(all(rule.sides[0].limit)),
         lowest_(all(rule.sides[1].limit)),
@@ -100,9 +102,15 @@ class Rounder {
   }
 
   HWY_INLINE V scaled(V x, V in, V out, const uint16_t* noise) const {
+    if constexpr (kMode == Mode::quick) {
+      // Adding a number whose last bit is worth one step makes the hardware round.
+      const V size = hn::Min(hn::Abs(hn::Mul(x, in)), highest_);
+      const V binade = hn::Max(hn::And(size, all(std::numeric_limits<T>::infinity())), min_normal_);
+      const V rounded = hn::NegMulAdd(binade, magic_, hn::MulAdd(binade, magic_, size));
+      return hn::Mul(hn::Mul(hn::Add(hn::CopySignToAbs(rounded, x), zero_), out), tensor_scale_);
+    }
     V element = x;
     if constexpr (kMode != Mode::none) {
-      // Unlike its reciprocal, every power-of-two scale is itself a number of the lane's type.
       const V y = divides_ ? hn::Div(x, in) : hn::Mul(x, in);
       element = hn::Add(hn::CopySignToAbs(rounded_size(y, x, noise), x), zero_);
       element = hn::Max(hn::Min(element, highest_), lowest_);
@@ -187,7 +195,7 @@ class Rounder {
   }
 
   const RoundRule<T>& rule_;
-  V min_normal_, step_, half_steps_, zero_, highest_, lowest_, safe_, tensor_scale_;
+  V min_normal_, step_, half_steps_, magic_, zero_, highest_, lowest_, safe_, tensor_scale_;
   V positive_threshold_, negative_threshold_;
   bool unusual_;
   bool divides_;
@@ -259,7 +267,9 @@ HWY_NOINLINE void round_tile(const RoundRule<T>& rule, const RoundJob<T>& job) {
 template <class T, Mode kMode>
 void round_in_mode(const RoundRule<T>& rule, const RoundJob<T>& job) {
   if (job.factors.in == nullptr) {
-    if constexpr (kMode != Mode::none) round_tile<T, kMode, Scales::none>(rule, job);
+    if constexpr (kMode != Mode::none && kMode != Mode::quick) {
+      round_tile<T, kMode, Scales::none>(rule, job);
+    }
   } else if (job.factors.blocks.cols == 1) {
     round_tile<T, kMode, Scales::per_column>(rule, job);
   } else {
@@ -268,11 +278,36 @@ void round_in_mode(const RoundRule<T>& rule, const RoundJob<T>& job) {
 }
 
 template <class T>
+bool is_quick(const RoundRule<T>& rule, const RoundJob<T>& job) {
+  const Factors<T>& factors = job.factors;
+  const T highest = rule.sides[0].limit;
+  const bool has_room = rule.step > std::numeric_limits<T>::epsilon() || highest < rule.min_normal;
+  if (factors.in == nullptr || rule.divides || rule.no_subnormals || !has_room ||
+      highest != -rule.sides[1].limit) {
+    return false;
+  }
+  // No scale may be NaN, or take a value out of range.
+  const Vec<T> top = all(std::numeric_limits<T>::max() / 2 / std::max<T>(highest, 1) /
+                         std::max<T>(rule.tensor_scale, 1));
+  const int64_t block_rows =
+      formats::ceil_div(job.source.rows + factors.blocks.row_phase, factors.blocks.rows);
+  bool in_range = true;
+  for_each_vector<T>(block_rows * factors.stride,
+                     [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+                       in_range &= hn::AllTrue(Tag<T>(), hn::Le(io.load(factors.out + i), top));
+                     });
+  return in_range;
+}
+
+template <class T>
 void round_any(const RoundRule<T>& rule, const RoundJob<T>& job) {
   switch (rule.rounding) {
     case kNoRounding:
       return round_in_mode<T, Mode::none>(rule, job);
     case NC_ROUND_NEAREST:
+      if constexpr (sizeof(T) == 4) {
+        if (is_quick(rule, job)) return round_in_mode<T, Mode::quick>(rule, job);
+      }
       return round_in_mode<T, Mode::nearest>(rule, job);
     case NC_ROUND_STOCHASTIC:
       return round_in_mode<T, Mode::stochastic>(rule, job);
@@ -383,6 +418,7 @@ void float_scales(const formats::Scaler& scaler, int64_t count, float* maxima, f
                       : rule == NC_SCALE_EVEN
                           ? std::nextafter(static_cast<float>(scaler.even_threshold()), 0.0F)
                           : 1.0F;
+  const bool divides = divides_by_scale(scaler);
   const bool is_rceil = rule == NC_SCALE_RCEIL;
   const V before = all(is_rceil ? scaler.reciprocal_highest() : 1.0F);
   const V after = all(static_cast<float>(
@@ -393,13 +429,18 @@ void float_scales(const formats::Scaler& scaler, int64_t count, float* maxima, f
     const auto goes_up = hn::Gt(hn::Div(subject, power), all(keeps));
     factor = hn::Mul(power, hn::IfThenElse(goes_up, hn::Add(after, after), after));
     factor = hn::Min(factor, hn::And(top_scale, all(HUGE_VALF)));
-    return factor = hn::Max(factor, all(static_cast<float>(scaler.type.smallest)));
+    const V scale = hn::Max(factor, all(static_cast<float>(scaler.type.smallest)));
+    factor = divides ? scale : hn::Div(one, scale);
+    return scale;
   });
 }
 
 // Double lanes serve only power-of-two rules, whose few scales the specification can give.
 void double_scales(const formats::Scaler& scaler, int64_t count, double* maxima, double* in) {
-  for (int64_t i = 0; i < count; ++i) in[i] = maxima[i] = scaler.fit_block(maxima[i]).stored;
+  for (int64_t i = 0; i < count; ++i) {
+    maxima[i] = scaler.fit_block(maxima[i]).stored;
+    in[i] = divides_by_scale(scaler) ? maxima[i] : 1 / maxima[i];
+  }
 }
 
 }  // namespace

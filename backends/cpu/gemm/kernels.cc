@@ -37,24 +37,19 @@ HWY_NOINLINE void finish(Tile<const float> sums, const Output& out) {
   }
 }
 
-// One register tile, at (row, col) of the product. `next` is memory that the following strip will
-// need: a line of it is requested every four steps.
+// The sums of one register tile. `next` is memory that the following strip will need: a line of it
+// is requested every four steps. A function of its own, so that nothing else competes for
+// registers.
 template <int kRows, int kVectors, int64_t kAStride>
-HWY_INLINE void multiply_tile(const PanelProduct& product, const float* HWY_RESTRICT a,
-                              const float* HWY_RESTRICT b, int64_t row, int64_t col,
-                              const float* next) {
+HWY_NOINLINE void sum_tile(const float* HWY_RESTRICT a, const float* HWY_RESTRICT b, int64_t depth,
+                           const float* next, float* HWY_RESTRICT result) {
   constexpr int64_t kCols = kVectors * kWidth;
   constexpr int64_t kRowStep = kAStride == 0 ? 1 : kAStride;
   constexpr int64_t kDepthStep = kAStride == 0 ? kRows : 1;
   const Tag<float> d;
   Sums<kRows, kVectors> sums;
-  HWY_UNROLL(16)
-  for (int r = 0; r < kRows; ++r) {
-    sums[r].fill(hn::Zero(d));
-    const uintptr_t bytes = ((row + r) * product.output.d_stride + col) * sizeof(float);
-    for (int64_t c = 0; c < kCols; c += kLine)
-      prefetch(product.output.d, bytes + c * sizeof(float));
-  }
+  HWY_UNROLL(32)
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(d);
   const auto step = [&]() HWY_ATTR NC_INLINE_LAMBDA {
     std::array<V, kVectors> right;
     HWY_UNROLL(4)
@@ -63,13 +58,13 @@ HWY_INLINE void multiply_tile(const PanelProduct& product, const float* HWY_REST
     for (int r = 0; r < kRows; ++r) {
       const V left = all(a[r * kRowStep]);
       HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) accumulate(left, right[v], sums[r][v]);
     }
     a += kDepthStep;
     b += kCols;
   };
   uintptr_t ahead = 0;
-  for (int64_t k = product.depth / 4; k > 0; --k, ahead += kLine * sizeof(float)) {
+  for (; depth >= 4; depth -= 4, ahead += kLine * sizeof(float)) {
     prefetch(next, ahead);
     step();
     step();
@@ -77,26 +72,35 @@ HWY_INLINE void multiply_tile(const PanelProduct& product, const float* HWY_REST
     step();
   }
   HWY_UNROLL(1)
-  for (int64_t k = product.depth % 4; k > 0; --k) step();
+  for (; depth > 0; --depth) step();
+  HWY_UNROLL(32)
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    hn::Store(sums[i / kVectors][i % kVectors], d, result + i * kWidth);
+  }
+}
 
-  const Output out = product.output;
-  const bool is_whole = row + kRows <= product.rows && col + kCols <= product.cols;
-  HWY_ALIGN std::array<float, kRows * kCols> edge;
-  HWY_UNROLL(16)
+// One register tile, at (row, col) of the product.
+template <int kRows, int kVectors, int64_t kAStride>
+HWY_INLINE void multiply_tile(const PanelProduct& product, const float* a, const float* b,
+                              int64_t row, int64_t col, const float* next) {
+  constexpr int64_t kCols = kVectors * kWidth;
+  const Output out = product.output.at(row, col);
   for (int r = 0; r < kRows; ++r) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      if (HWY_LIKELY(is_whole)) {
-        finish_vector(sums[r][v], out, row + r, col + v * kWidth, WholeVector<float>());
-      } else {
-        hn::Store(sums[r][v], d, &edge[r * kCols + v * kWidth]);
-      }
+    for (int64_t c = 0; c < kCols; c += kLine)
+      prefetch(out.d, (r * out.d_stride + c) * sizeof(float));
+  }
+  HWY_ALIGN std::array<float, kRows * kCols> sums;
+  sum_tile<kRows, kVectors, kAStride>(a, b, product.depth, next, sums.data());
+  if (HWY_UNLIKELY(row + kRows > product.rows || col + kCols > product.cols)) {
+    return finish({sums.data(), std::min<int64_t>(kRows, product.rows - row),
+                   std::min(kCols, product.cols - col), kCols},
+                  product.output.at(row, col));
+  }
+  for (int r = 0; r < kRows; ++r) {
+    for (int64_t c = 0; c < kCols; c += kWidth) {
+      finish_vector(hn::Load(Tag<float>(), &sums[r * kCols + c]), out, r, c, WholeVector<float>());
     }
   }
-  if (HWY_LIKELY(is_whole)) return;
-  finish({edge.data(), std::min<int64_t>(kRows, product.rows - row),
-          std::min(kCols, product.cols - col), kCols},
-         out.at(row, col));
 }
 
 template <int kRows, int kVectors, int64_t kAStride>
@@ -169,9 +173,10 @@ constexpr std::array kTiles = {kTile<6, 2>, kTile<4, 3>};
 
 // Rows of B beyond its end repeat its last, and their sums are dropped.
 template <int kRows, int kCols>
-HWY_INLINE void dot_tile(Tile<const float> a, Tile<const float> b, const Output& out) {
+HWY_NOINLINE void dot_tile(Tile<const float> a, Tile<const float> b, const Output& out) {
   Sums<kRows, kCols> sums;
-  for (auto& row : sums) row.fill(all(0.0F));
+  HWY_UNROLL(16)
+  for (int i = 0; i < kRows * kCols; ++i) sums[i / kCols][i % kCols] = all(0.0F);
   std::array<const float*, kCols> b_rows;
   for (int j = 0; j < kCols; ++j) b_rows[j] = b.row(std::min<int64_t>(j, b.rows - 1));
   for_each_vector<float>(a.cols, [&](int64_t k, auto io) HWY_ATTR NC_INLINE_LAMBDA {
@@ -182,7 +187,7 @@ HWY_INLINE void dot_tile(Tile<const float> a, Tile<const float> b, const Output&
     for (int i = 0; i < kRows; ++i) {
       const V left = io.load(a.row(i) + k);
       HWY_UNROLL(4)
-      for (int j = 0; j < kCols; ++j) sums[i][j] = hn::MulAdd(left, right[j], sums[i][j]);
+      for (int j = 0; j < kCols; ++j) accumulate(left, right[j], sums[i][j]);
     }
   });
   std::array<float, size_t{kRows} * kCols> totals;
