@@ -111,7 +111,12 @@ NC_PORTABLE OutputRange output_range(const nc_format& format, const nc_element& 
   const Grid output = grid_of(type);
   if (format.levels > 0) return {output, output.lowest, output.highest};
   const Grid grid = grid_of(format.element);
-  const double lowest = larger(smaller(grid.lowest, 0.0), output.lowest);
+  double lowest = larger(smaller(grid.lowest, 0.0), output.lowest);
+  // Where the type holds every value nothing can step out, so the unused code keeps its value too.
+  if (has_flag(format.element, NC_SYMMETRIC) &&
+      round_to(output, lowest, NC_ROUND_TOWARD_ZERO) == grid.lowest) {
+    lowest = larger(lowest - grid.smallest, output.lowest);
+  }
   return {output, round_to(output, lowest, NC_ROUND_TOWARD_ZERO),
           round_to(output, smaller(grid.highest, output.highest), NC_ROUND_TOWARD_ZERO)};
 }
