@@ -64,6 +64,15 @@ bool serves(const nc_provider& provider, std::string_view kind) {
   return provider.device_kind == kind;
 }
 
+// Stored winners name their provider, so a name must mean one provider on a device.
+void refuse_namesake(const std::list<nc_provider>& others, const nc_provider& provider) {
+  for (const nc_provider& other : others) {
+    if (serves(other, provider.device_kind) && std::strcmp(other.name, provider.name) == 0) {
+      throw Error(fmt::format("a provider named '{}' is already loaded", provider.name));
+    }
+  }
+}
+
 class Registry {
  public:
   Registry() { add(narrowcast_cpu_plugin()); }
@@ -78,7 +87,9 @@ class Registry {
     if (plugin.provider_count > 0) require_entries("description", plugin.providers);
     std::list<nc_provider> providers;
     for (const nc_provider* table : std::span(plugin.providers, plugin.provider_count)) {
-      providers.push_back(read_provider(table));
+      const nc_provider provider = read_provider(table);
+      refuse_namesake(providers, provider);
+      providers.push_back(provider);
     }
     const auto table = plugin.devices != nullptr ? read_devices(plugin.devices) : nc_device_table{};
     const auto infos =
@@ -127,13 +138,7 @@ class Registry {
 
  private:
   void refuse_clashes(const std::list<nc_provider>& providers, const char* kind) const {
-    for (const nc_provider& known : providers_) {
-      for (const nc_provider& provider : providers) {
-        if (serves(known, provider.device_kind) && std::strcmp(known.name, provider.name) == 0) {
-          throw Error(fmt::format("a provider named '{}' is already loaded", provider.name));
-        }
-      }
-    }
+    for (const nc_provider& provider : providers) refuse_namesake(providers_, provider);
     for (const DeviceState& known : devices_) {
       if (kind != nullptr && std::strcmp(known.table.kind, kind) == 0) {
         throw Error(fmt::format("another plug-in already drives '{}' devices", kind));
