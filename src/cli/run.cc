@@ -52,7 +52,13 @@ std::string usage_error(const CLI::App& command, const CLI::ParseError& error) {
     return formats::unknown_name("option", word.substr(0, word.find('=')),
                                  std::vector<std::string_view>(names.begin(), names.end()));
   }
-  return std::string(error.what()) + "; see `" + full_name(command) + " --help`";
+  std::string names;
+  for (const CLI::App* child : command.get_subcommands({})) {
+    names.append(names.empty() ? "" : ", ").append(child->get_name());
+  }
+  const bool lacks_command = !names.empty() && command.get_subcommands().empty();
+  return (lacks_command ? "a command is missing (" + names + ")" : error.what()) + "; see `" +
+         full_name(command) + " --help`";
 }
 
 void dispatch(const std::vector<std::string>& arguments) {
