@@ -23,3 +23,43 @@ narrowcast_test(tuning nc_ops SQLite::SQLite3 OpenMP::OpenMP_CXX)
 narrowcast_test(network nc_ops nc_cpu)
 narrowcast_test(train nc_train OpenMP::OpenMP_CXX)
 narrowcast_test(cli nc_cli)
+
+# Plug-in files, good and bad. The last exports its entry point under another name.
+set(plugin_folder ${CMAKE_CURRENT_BINARY_DIR}/plugins)
+foreach(kind working declining future unrelated)
+  add_library(${kind}_plugin MODULE plugins/sample.cc)
+  target_link_libraries(${kind}_plugin PRIVATE nc_options)
+  target_compile_definitions(${kind}_plugin PRIVATE KIND="${kind}")
+  set_target_properties(${kind}_plugin PROPERTIES
+    PREFIX "" OUTPUT_NAME ${kind} LIBRARY_OUTPUT_DIRECTORY ${plugin_folder})
+  add_dependencies(runtime_test ${kind}_plugin)
+  add_dependencies(cli_test ${kind}_plugin)
+endforeach()
+target_compile_definitions(unrelated_plugin PRIVATE narrowcast_plugin=another_name)
+target_compile_definitions(runtime_test PRIVATE PLUGIN_FOLDER="${plugin_folder}")
+target_compile_definitions(cli_test PRIVATE
+  PLUGIN_FOLDER="${plugin_folder}" PROGRAM="$<TARGET_FILE:narrowcast_program>")
+add_dependencies(cli_test narrowcast_program)
+
+add_test(NAME plugin_header_is_c
+  COMMAND ${CMAKE_CXX_COMPILER} -x c -std=c99 -pedantic-errors -Wall -Wextra -Werror -fsyntax-only
+          ${PROJECT_SOURCE_DIR}/include/narrowcast/plugin.h)
+
+foreach(layer formats cpu runtime tuning ops train cli)
+  list(APPEND includes "-DINCLUDES_${layer}=$<TARGET_PROPERTY:nc_${layer},INCLUDE_DIRECTORIES>")
+endforeach()
+add_test(NAME layers
+  COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DCOMPILER=${CMAKE_CXX_COMPILER}
+          ${includes} -P ${CMAKE_CURRENT_SOURCE_DIR}/project/layers.cmake)
+
+add_test(NAME package
+  COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
+          -DCOMPILER=${CMAKE_CXX_COMPILER} -DFLAGS=${CMAKE_CXX_FLAGS} -DNM=${CMAKE_NM}
+          -DGENERATOR=${CMAKE_GENERATOR} -DLIBDIR=${CMAKE_INSTALL_LIBDIR}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/project/package.cmake)
+set_tests_properties(package PROPERTIES ENVIRONMENT
+  "NARROWCAST_STORE=${CMAKE_CURRENT_BINARY_DIR}/package/store.sqlite")
+
+# Built here too, so that warnings and clang-tidy reach it.
+add_executable(linear_layer ${PROJECT_SOURCE_DIR}/examples/cpp/linear_layer.cc)
+target_link_libraries(linear_layer PRIVATE narrowcast::narrowcast nc_options)

@@ -1,0 +1,55 @@
+# Each target installs what it lacks, on Debian and Ubuntu.
+NARROWCAST_WERROR ?= OFF
+INSTALL_PACKAGES := scripts/install-packages
+CONFIGURE := cmake --preset release --log-level=WARNING -DNARROWCAST_WERROR=$(NARROWCAST_WERROR)
+
+.DEFAULT_GOAL := build
+# The targets share one build folder, and Ninja uses every core by itself.
+.NOTPARALLEL:
+.PHONY: build run test test-cpp sanitize lint lint-cpp bench clean python-packages
+
+build:
+	@$(INSTALL_PACKAGES) build
+	$(CONFIGURE)
+	cmake --build --preset release --target narrowcast_program narrowcast
+
+run: build
+	build/bin/narrowcast train --recipe fp32,mxfp8 --out build/run
+
+test: test-cpp
+test-cpp:
+	@$(INSTALL_PACKAGES) build test
+	$(CONFIGURE) -DNARROWCAST_TESTS=ON
+	cmake --build --preset release
+	ctest --preset release
+
+sanitize:
+	@$(INSTALL_PACKAGES) build test
+	cmake --preset sanitizers --log-level=WARNING
+	cmake --build --preset sanitizers
+	ctest --preset sanitizers --parallel 2
+
+lint: lint-cpp
+lint-cpp:
+	@$(INSTALL_PACKAGES) build test bench lint
+	scripts/lint
+
+# Those variables would override the kernels that OpenBLAS picks for this processor.
+bench:
+	@$(INSTALL_PACKAGES) build bench
+	$(CONFIGURE) -DNARROWCAST_BENCHMARKS=ON
+	cmake --build --preset release --target narrowcast_bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE build/bin/narrowcast_bench
+
+clean:
+	rm -rf build
+
+python-packages:
+	@$(INSTALL_PACKAGES) build python
+
+ifneq ($(wildcard python/python.mk),)
+include python/python.mk
+$(VENV)/.build-tools: | python-packages
+test: test-python
+lint: lint-python
+endif

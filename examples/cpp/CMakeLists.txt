@@ -1,0 +1,11 @@
+# A project of its own, built against an installed narrowcast:
+#   cmake --install build --prefix ~/.local
+#   cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=~/.local
+#   cmake --build build/example && build/example/linear_layer
+cmake_minimum_required(VERSION 3.25)
+project(narrowcast_example LANGUAGES CXX)
+
+find_package(narrowcast 0.1 REQUIRED)
+
+add_executable(linear_layer linear_layer.cc)
+target_link_libraries(linear_layer PRIVATE narrowcast::narrowcast)

@@ -1,0 +1,38 @@
+# With the include folders of each layer's target, the compiler must find the layers that it may
+# use, and no others. Takes SOURCE, COMPILER and INCLUDES_<layer>.
+cmake_policy(VERSION 3.25)
+
+set(may_use_formats formats)
+set(may_use_cpu cpu formats)
+set(may_use_runtime runtime cpu formats)
+set(may_use_tuning tuning runtime formats)
+set(may_use_ops ops ${may_use_tuning})
+set(may_use_train train ${may_use_ops})
+set(may_use_cli cli ${may_use_train})
+set(layers formats cpu runtime tuning ops train cli)
+
+foreach(used IN LISTS layers)
+  file(GLOB headers ${SOURCE}/src/${used}/*.h ${SOURCE}/backends/${used}/*.h)
+  list(GET headers 0 header)
+  cmake_path(GET header FILENAME header)
+  foreach(layer IN LISTS layers)
+    list(TRANSFORM INCLUDES_${layer} PREPEND -I OUTPUT_VARIABLE flags)
+    execute_process(COMMAND ${COMPILER} -std=c++20 ${flags} -include ${used}/${header} -E -x c++ /dev/null
+      OUTPUT_QUIET ERROR_VARIABLE errors)
+    if(errors MATCHES "${used}/${header}(: No such file|' file not found)")
+      if(used IN_LIST may_use_${layer})
+        message(SEND_ERROR "${layer} cannot include ${used}/${header}")
+      endif()
+    elseif(NOT used IN_LIST may_use_${layer})
+      message(SEND_ERROR "${layer} can include ${used}/${header}")
+    endif()
+  endforeach()
+endforeach()
+
+file(GLOB_RECURSE files ${SOURCE}/src/* ${SOURCE}/backends/* ${SOURCE}/include/*)
+foreach(file IN LISTS files)
+  file(STRINGS ${file} lines REGEX "^#include .*\\.\\./")
+  if(lines)
+    message(SEND_ERROR "${file} reaches round the layers: ${lines}")
+  endif()
+endforeach()

@@ -1,0 +1,33 @@
+# Installs the build, then uses it as a stranger would. Takes SOURCE, BUILD, COMPILER, FLAGS, NM,
+# GENERATOR and LIBDIR.
+set(scratch ${BUILD}/tests/package)
+set(prefix ${scratch}/prefix)
+file(REMOVE_RECURSE ${scratch})
+
+function(run wanted_status wanted_output)
+  execute_process(COMMAND ${ARGN} RESULT_VARIABLE status OUTPUT_VARIABLE text ERROR_VARIABLE text)
+  if(NOT status EQUAL wanted_status OR NOT text MATCHES "${wanted_output}")
+    message(FATAL_ERROR "${ARGN}\nwanted status ${wanted_status} and '${wanted_output}'; "
+                        "got ${status} and:\n${text}")
+  endif()
+  set(output "${text}" PARENT_SCOPE)
+endfunction()
+
+run(0 "Installing" ${CMAKE_COMMAND} --install ${BUILD} --prefix ${prefix})
+run(0 "mxfp8" ${prefix}/bin/narrowcast formats)
+
+run(0 "narrowcast::quantize" ${NM} -D --defined-only --demangle ${prefix}/${LIBDIR}/libnarrowcast.so)
+string(REGEX REPLACE "[0-9a-f]+ . ([a-z ]+ for )?narrowcast::[A-Za-z_]+(\\[abi:cxx11\\])?(\\([^\n]*)?\n"
+  "" output "${output}")
+string(REGEX REPLACE "[0-9a-f]+ . narrowcast::[A-Z][^\n]*\n" "" output "${output}")
+if(output)
+  message(FATAL_ERROR "The library exports more than its public API:\n${output}")
+endif()
+
+run(0 "Build files" ${CMAKE_COMMAND} -S ${SOURCE}/examples/cpp -B ${scratch}/example -G ${GENERATOR}
+  -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${COMPILER} "-DCMAKE_CXX_FLAGS=${FLAGS}")
+run(0 "linear_layer" ${CMAKE_COMMAND} --build ${scratch}/example)
+# 128 x 256 codes and a scale to every 32. Two operands of 3 mantissa bits err by about 4%.
+run(0 "mxfp8 +33792 bytes  error [34]\\." ${scratch}/example/linear_layer)
+# An exception crosses the library's boundary with its type.
+run(1 "did you mean 'mxfp8'" ${scratch}/example/linear_layer mxpf8)
