@@ -1,21 +1,53 @@
 #include "ops/gemm_tuning.h"
 
-#include "runtime/plugins.h"
-#include "tuning/observer.h"
+#include "ops/arguments.h"
+#include "ops/gemm_key.h"
+#include "ops/gemm_trial.h"
+#include "runtime/check.h"
+#include "runtime/memory.h"
+#include "tuning/tuner.h"
 
 namespace narrowcast::ops {
+namespace {
+
+constexpr tuning::Tunable kGemm = {.name = "gemm",
+                                   .add_parameters = add_gemm_parameters,
+                                   .bucket = gemm_bucket,
+                                   .shape = gemm_shape,
+                                   .scratch_bytes = gemm_scratch_bytes,
+                                   .make_trial = make_gemm_trial};
+
+nc_tensor matrix(int64_t rows, int64_t columns) {
+  return with_rank(runtime::row_major(NC_F32, {rows, columns}), 3);
+}
+
+}  // namespace
 
 std::shared_ptr<const runtime::Kernel> choose_gemm_kernel(const runtime::Call& call) {
-  const nc_problem problem = call.problem();
-  for (const nc_provider* provider : runtime::providers_of(call.stream().device())) {
-    for (const auto& candidate : runtime::list_candidates(*provider, problem)) {
-      if (auto kernel = runtime::Kernel::prepare(candidate, problem)) {
-        tuning::ChoiceObserver::notify(candidate);
-        return kernel;
-      }
-    }
+  return tuning::choose(kGemm, call);
+}
+
+tuning::Record race_gemm_kernels(const LinearProblem& problem, const Stream& stream) {
+  const auto& [m, n, k, format, rounding] = problem;
+  if (m < 1 || n < 1 || k < 1) {
+    runtime::refuse("gemm: M, N and K are {}, {} and {}; each must be at least 1", m, n, k);
   }
-  throw Error("gemm: no kernel takes this problem");
+  nc_tensor w = matrix(n, k);
+  std::swap(w.shape[1], w.shape[2]);
+  std::swap(w.strides[1], w.strides[2]);
+  const nc_gemm_params params = {.size = sizeof params,
+                                 .flags = 0,
+                                 .alpha = 1,
+                                 .beta = 0,
+                                 .a = cast_of(format, rounding, 2, {}),
+                                 .b = cast_of(format, rounding, 1, {.stream = 1})};
+  // A race runs on scratch, so the call needs layouts but no data.
+  const Tensor none = Tensor::empty({0}, DType::fp32, stream);
+  runtime::Call call(kGemm.name, NC_OP_GEMM, &params, stream);
+  call.input("A", none, matrix(m, k)).input("A", {}).input("A", {});
+  call.input("B", none, w).input("B", {}).input("B", {});
+  call.input("C", {}).input("bias", {}).output("D", none, matrix(m, n));
+  return tuning::race_all(kGemm, call);
 }
 
 }  // namespace narrowcast::ops

@@ -1,0 +1,31 @@
+// What tells one GEMM problem from another. Every front end's key is built here.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "tuning/kernel_cache.h"
+
+namespace narrowcast::ops {
+
+using GemmTensors = std::array<nc_tensor, NC_GEMM_D + 1>;
+
+inline const nc_gemm_params& gemm_params(const nc_problem& problem) {
+  return *static_cast<const nc_gemm_params*>(problem.params);
+}
+
+// The output overwrites C. The caller has ruled out every other kind of overlap.
+inline bool c_is_d(const nc_problem& problem) {
+  const nc_tensor& c = problem.tensors[NC_GEMM_C];
+  return c.dtype != NC_ABSENT && c.data == problem.tensors[NC_GEMM_D].data;
+}
+
+void add_gemm_parameters(const nc_problem& problem, tuning::Fingerprint& fingerprint);
+
+// "m<=1024 n<=768 k<=768 a=fp32:row:mxfp8:nearest b=encoded:col:mxfp4 d=bf16:row c=d bias"
+std::string gemm_bucket(const nc_problem& problem);
+
+// "MxNxK", after "B of " if there is a batch.
+std::string gemm_shape(const nc_problem& problem);
+
+}  // namespace narrowcast::ops

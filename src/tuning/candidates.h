@@ -1,0 +1,20 @@
+// The candidates that the settings allow for a problem.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "narrowcast/tuning.h"
+#include "runtime/kernel.h"
+
+namespace narrowcast::tuning {
+
+// Those of the device's own providers first, and never none. Throws InvalidArgument if the
+// settings rule out all that there are.
+std::vector<runtime::Candidate> allowed_candidates(const runtime::Call& call,
+                                                   const Settings& settings);
+
+// How the settings narrow the candidates, for the key.
+std::string restriction_of(const Settings& settings);
+
+}  // namespace narrowcast::tuning

@@ -1,0 +1,71 @@
+// What a search found, as the store keeps it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace narrowcast::tuning {
+
+// What is asked. The same question may have an answer for each of several setups.
+struct Key {
+  std::string op;
+  std::string problem;      // the op's text for a bucket of problems
+  std::string restriction;  // what narrowed the candidates; empty if nothing did
+  auto operator<=>(const Key&) const = default;
+};
+
+// Where it was answered.
+struct Setup {
+  std::string device;  // the model
+  int parallelism = 0;
+  std::vector<std::string> providers;  // "name version" of each that was asked, sorted
+  auto operator<=>(const Setup&) const = default;
+};
+
+enum class Status : uint8_t {
+  ok,           // verified and timed
+  unverified,   // timed, and never fast enough to be worth verifying
+  wrong,        // gave a wrong result
+  failed,       // reported an error
+  unsupported,  // declined the problem
+  untried,      // the budget ran out first
+};
+inline constexpr auto kStatusNames = std::to_array<std::string_view>(
+    {"ok", "unverified", "wrong", "failed", "unsupported", "untried"});
+
+inline std::string_view to_string(Status status) {
+  return kStatusNames.at(static_cast<size_t>(status));
+}
+
+struct Result {
+  std::string provider;
+  std::string version;
+  std::string kernel;
+  Status status = Status::untried;
+  std::optional<double> seconds = {};  // of one run
+  std::string reason = {};             // for a rejection
+
+  std::string name() const { return provider + '/' + kernel; }
+};
+
+struct Outcome {
+  std::vector<Result> results;  // in the order of the candidates
+  size_t winner = 0;
+  bool complete = true;  // false if time or memory cut the search short
+};
+
+struct Record {
+  Key key;
+  Setup setup;
+  std::string shape;     // the problem of the bucket that was searched
+  int64_t tuned_at = 0;  // Unix time
+  Outcome outcome;
+
+  const Result& winner() const { return outcome.results.at(outcome.winner); }
+};
+
+}  // namespace narrowcast::tuning

@@ -1,0 +1,224 @@
+#include "tuning/search.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/event.h"
+
+namespace narrowcast::tuning {
+namespace {
+
+// After each round, those whose best time is this many times the leader's usual one drop out.
+constexpr auto kDropFactors = std::to_array({1.5, 1.2, 1.1, 1.05, 1.05});
+// Short runs are repeated until a sample dwarfs the cost of reading the clock.
+constexpr double kShortestSample = 50e-6;
+constexpr double kMostRepeats = 64;
+// A first run counts as a sample if it is so long that starting cold hardly shows.
+constexpr double kLongestWarmUp = 20e-3;
+constexpr double kLeastGain = 0.02;
+// Fewer samples than this say little about the noise.
+constexpr size_t kSamplesForNoise = 3;
+constexpr double kAssumedNoise = 0.04;
+
+struct Runner {
+  runtime::Candidate candidate;
+  Result result;
+  std::shared_ptr<const runtime::Kernel> kernel = nullptr;
+  std::vector<double> samples = {};  // sorted
+  int repeats = 1;
+  bool dropped = false;
+
+  bool is_timed() const { return kernel != nullptr && !samples.empty(); }
+  bool is_racing() const { return !dropped && (kernel || result.status == Status::untried); }
+  // Disturbances only ever add time, so of two middle samples the lower is the better guess.
+  double usual() const { return samples[(samples.size() - 1) / 2]; }
+  double noise() const {
+    return samples.size() < kSamplesForNoise ? kAssumedNoise * usual() : usual() - samples.front();
+  }
+  bool beats(const Runner& other) const {
+    return other.usual() - usual() > std::max(kLeastGain * other.usual(), noise() + other.noise());
+  }
+};
+
+class Race {
+ public:
+  Race(std::span<const runtime::Candidate> candidates, const nc_problem& problem, Trial& trial,
+       const Stream& stream, const Effort& effort)
+      : problem_(problem), trial_(trial), stream_(stream), effort_(effort) {
+    for (const runtime::Candidate& c : candidates) {
+      runners_.push_back({c, {c.provider->name, c.provider->version, c.kernel}});
+    }
+  }
+
+  Outcome run() {
+    Runner& fallback = find_default();
+    const runtime::Event start(stream_);
+    const double budget =
+        std::min(effort_.most_seconds, std::max(effort_.seconds, effort_.runs * fallback.usual()));
+    const auto has_time = [&] {
+      return effort_.exhaustive || runtime::Event(stream_).seconds_since(start) < budget;
+    };
+
+    for (size_t round = 0; round < kDropFactors.size() && !cut_short_ && is_open(); ++round) {
+      for (Runner& runner : runners_) {
+        if (!runner.is_racing() || runner.samples.size() > round) continue;
+        cut_short_ = !has_time();
+        if (cut_short_) break;
+        attempt(runner, [&] { take_turn(runner, effort_.exhaustive); });
+      }
+      verify_challengers(has_time);
+      if (!effort_.exhaustive) drop_losers(kDropFactors.at(round));
+    }
+    const Runner& best = leader();
+    const bool keeps_default = fallback.is_timed() && !fallback.dropped && !best.beats(fallback);
+    return outcome(keeps_default ? fallback : best, !cut_short_ && !lacked_memory_);
+  }
+
+ private:
+  static void reject(Runner& runner, Status status, std::string reason) {
+    runner.result.status = status;
+    runner.result.reason = std::move(reason);
+    runner.kernel = nullptr;
+  }
+
+  template <class Step>
+  void attempt(Runner& runner, Step step) {
+    try {
+      step();
+    } catch (const OutOfMemory& error) {
+      lacked_memory_ = true;
+      reject(runner, Status::failed, error.what());
+    } catch (const Error& error) {
+      reject(runner, Status::failed, error.what());
+    }
+  }
+
+  void verify(Runner& runner) {
+    if (auto fault = trial_.find_fault(*runner.kernel)) {
+      reject(runner, Status::wrong, std::move(*fault));
+    } else {
+      runner.result.status = Status::ok;
+    }
+  }
+
+  double measure(const Runner& runner) {
+    const runtime::Event start(stream_);
+    for (int i = 0; i < runner.repeats; ++i) trial_.run(*runner.kernel);
+    return runtime::Event(stream_).seconds_since(start) / runner.repeats;
+  }
+
+  void take_turn(Runner& runner, bool verify_first) {
+    if (runner.result.status == Status::untried) {
+      std::string reason;
+      runner.kernel = runtime::Kernel::prepare(runner.candidate, problem_, &reason);
+      if (!runner.kernel) return reject(runner, Status::unsupported, reason);
+      runner.result.status = Status::unverified;
+      if (verify_first) verify(runner);
+      if (!runner.kernel) return;
+
+      const double first = measure(runner);
+      if (first >= kLongestWarmUp) return runner.samples.push_back(first);
+      runner.repeats = static_cast<int>(
+          std::clamp(std::ceil(kShortestSample / std::max(first, 1e-9)), 1.0, kMostRepeats));
+    }
+    const double seconds = measure(runner);
+    runner.samples.insert(std::ranges::upper_bound(runner.samples, seconds), seconds);
+  }
+
+  Runner& find_default() {
+    for (Runner& runner : runners_) {
+      attempt(runner, [&] { take_turn(runner, true); });
+      if (runner.is_timed()) return runner;
+    }
+    give_up();
+  }
+
+  // The fastest verified runner.
+  const Runner& leader() const {
+    const Runner* best = nullptr;
+    for (const Runner& runner : runners_) {
+      if (runner.is_timed() && runner.result.status == Status::ok &&
+          (best == nullptr || runner.usual() < best->usual())) {
+        best = &runner;
+      }
+    }
+    if (best == nullptr) give_up();
+    return *best;
+  }
+
+  // Verifying costs several runs, so it is kept for those who would take the lead. Of these the
+  // fastest goes first, which spares the others if it is right.
+  template <class HasTime>
+  void verify_challengers(const HasTime& has_time) {
+    for (bool is_first = true;; is_first = false) {
+      Runner* challenger = nullptr;
+      bool has_leader = false;
+      for (Runner& runner : runners_) {
+        if (!runner.is_timed()) continue;
+        if (runner.result.status == Status::ok) {
+          has_leader = true;
+        } else if (challenger == nullptr || runner.usual() < challenger->usual()) {
+          challenger = &runner;
+        }
+      }
+      if (challenger == nullptr) return;
+      if (has_leader && !challenger->beats(leader())) return;
+      if (has_leader && !is_first && !has_time()) {
+        cut_short_ = true;
+        return;
+      }
+      attempt(*challenger, [&] { verify(*challenger); });
+    }
+  }
+
+  void drop_losers(double factor) {
+    const double limit = factor * leader().usual();
+    for (Runner& runner : runners_) {
+      if (runner.is_timed()) runner.dropped = runner.samples.front() > limit;
+    }
+  }
+
+  bool is_open() const {
+    return effort_.exhaustive || std::ranges::count_if(runners_, &Runner::is_racing) > 1;
+  }
+
+  Outcome outcome(const Runner& winner, bool complete) const {
+    Outcome outcome{{}, static_cast<size_t>(&winner - runners_.data()), complete};
+    for (const Runner& runner : runners_) {
+      outcome.results.push_back(runner.result);
+      if (runner.is_timed()) outcome.results.back().seconds = runner.usual();
+    }
+    return outcome;
+  }
+
+  [[noreturn]] void give_up() const {
+    constexpr size_t kMostShown = 3;
+    std::string message = fmt::format("none of {} kernels passed verification", runners_.size());
+    for (const Runner& runner : std::span(runners_).first(std::min(runners_.size(), kMostShown))) {
+      const Result& result = runner.result;
+      message +=
+          fmt::format("; {} ({}): {}", result.name(), to_string(result.status), result.reason);
+    }
+    if (lacked_memory_) throw OutOfMemory(message);
+    throw Error(message);
+  }
+
+  const nc_problem& problem_;
+  Trial& trial_;
+  const Stream& stream_;
+  const Effort& effort_;
+  std::vector<Runner> runners_;
+  bool cut_short_ = false;
+  bool lacked_memory_ = false;
+};
+
+}  // namespace
+
+Outcome search(std::span<const runtime::Candidate> candidates, const nc_problem& problem,
+               Trial& trial, const Stream& stream, const Effort& effort) {
+  return Race(candidates, problem, trial, stream, effort).run();
+}
+
+}  // namespace narrowcast::tuning

@@ -1,0 +1,137 @@
+#include "tuning/store.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <set>
+
+#include "runtime/locks.h"
+#include "tuning/schema.h"
+#include "tuning/settings.h"
+
+namespace narrowcast::tuning {
+namespace {
+
+namespace fs = std::filesystem;
+using Kind = DatabaseError::Kind;
+
+constexpr int kWaitMilliseconds = 10'000;
+
+struct State {
+  // Held while a connection is open: SQLite's state must not be caught halfway by fork().
+  runtime::DataLock lock;
+  // Stores that stayed locked for a whole wait, and are not waited for again.
+  std::set<std::string> stuck;
+};
+
+// Absolute, so that SQLite takes no name for a URI or a memory database.
+fs::path resolved(const std::string& path) {
+  if (path.empty()) throw Error("none of NARROWCAST_STORE, XDG_CACHE_HOME and HOME is set");
+  return fs::weakly_canonical(fs::absolute(path));
+}
+
+std::optional<ino_t> inode_of(const fs::path& file) {
+  struct stat status {};
+  return stat(file.c_str(), &status) == 0 ? std::optional(status.st_ino) : std::nullopt;
+}
+
+template <class Work>
+void with_database(const fs::path& file, bool create, const Work& work) {
+  const fs::file_status status = fs::status(file);
+  if (!fs::exists(status)) {
+    if (!create) return;
+    fs::create_directories(file.parent_path());
+  } else if (!fs::is_regular_file(status)) {
+    throw Error("it is not a regular file");
+  }
+  auto& state = runtime::immortal<State>();
+  const std::lock_guard guard(state.lock);
+  try {
+    Database database(file, create, state.stuck.contains(file) ? 0 : kWaitMilliseconds);
+    work(database);
+    if (create) state.stuck.erase(file);
+  } catch (const DatabaseError& error) {
+    if (error.kind() == Kind::busy) state.stuck.insert(file);
+    throw;
+  }
+}
+
+// Keeps other processes from moving the same file, where the file system has locks.
+class FolderLock {
+ public:
+  explicit FolderLock(const fs::path& folder)
+      : descriptor_(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
+    for (int waited = 0; descriptor_ >= 0 && waited < kWaitMilliseconds; ++waited) {
+      if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) break;
+      usleep(1000);
+    }
+  }
+  ~FolderLock() {
+    if (descriptor_ < 0) return;
+    flock(descriptor_, LOCK_UN);
+    close(descriptor_);
+  }
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+
+ private:
+  int descriptor_;
+};
+
+void set_aside(const fs::path& file, std::optional<ino_t> damaged, std::string_view why) {
+  const FolderLock lock(file.parent_path());
+  // Another process may have been quicker, and started a new store.
+  if (!damaged || inode_of(file) != damaged) return;
+  std::string target = file.string() + ".damaged";
+  for (int number = 2; fs::exists(fs::symlink_status(target)); ++number) {
+    target = fmt::format("{}.damaged-{}", file.string(), number);
+  }
+  std::error_code usually_absent;
+  fs::rename(file.string() + "-journal", target + "-journal", usually_absent);
+  fs::rename(file, target);
+  warn_once(target, fmt::format("the tuning store was damaged ({}), and is now {}", why, target));
+}
+
+template <class Work>
+void carry_on(const std::string& path, bool writes, const Work& work) try {
+  const fs::path file = resolved(path);
+  const auto inode = inode_of(file);
+  try {
+    with_database(file, writes, work);
+  } catch (const DatabaseError& error) {
+    if (error.kind() != Kind::damaged) throw;
+    set_aside(file, inode, error.what());
+    with_database(file, writes, work);
+  }
+} catch (const std::runtime_error& error) {
+  warn_once("store " + path,
+            fmt::format("cannot {} the tuning store '{}': {}; results last only for this process",
+                        writes ? "write" : "read", path, error.what()));
+}
+
+}  // namespace
+
+std::vector<Record> recall(const std::string& path, const Key& key) {
+  std::vector<Record> records;
+  carry_on(path, false, [&](Database& database) { records = read_records(database, &key); });
+  return records;
+}
+
+void remember(const std::string& path, const Record& record) {
+  carry_on(path, true, [&](Database& database) { write_record(database, record); });
+}
+
+std::vector<Record> all_records(const std::string& path) try {
+  std::vector<Record> records;
+  with_database(resolved(path), false,
+                [&](Database& database) { records = read_records(database, nullptr); });
+  return records;
+} catch (const std::runtime_error& error) {
+  throw Error(fmt::format("cannot read the tuning store '{}': {}", path, error.what()));
+}
+
+}  // namespace narrowcast::tuning

@@ -1,0 +1,37 @@
+// What an op tells the tuner, which knows no op itself.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/kernel.h"
+#include "tuning/kernel_cache.h"
+
+namespace narrowcast::tuning {
+
+// One problem on scratch memory. Both calls throw Error if the kernel fails.
+class Trial {
+ public:
+  virtual ~Trial() = default;
+  // What the kernel got wrong, or nothing if it is right.
+  virtual std::optional<std::string> find_fault(const runtime::Kernel& kernel) = 0;
+  // Enqueues one run on realistic data.
+  virtual void run(const runtime::Kernel& kernel) = 0;
+};
+
+struct Tunable {
+  const char* name;
+  // Adds all that a plan depends on beside the tensors' types, shapes and strides.
+  void (*add_parameters)(const nc_problem&, Fingerprint&);
+  // Problems with the same text share a winner.
+  std::string (*bucket)(const nc_problem&);
+  // The exact sizes, for people.
+  std::string (*shape)(const nc_problem&);
+  // An upper bound on the memory of a trial.
+  double (*scratch_bytes)(const nc_problem&);
+  // The trial may borrow the problem's descriptions, but never touches its data.
+  std::unique_ptr<Trial> (*make_trial)(const nc_problem&, const Stream&);
+};
+
+}  // namespace narrowcast::tuning

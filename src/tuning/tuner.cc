@@ -1,0 +1,288 @@
+#include "tuning/tuner.h"
+
+#include <algorithm>
+#include <ctime>
+#include <map>
+
+#include "runtime/check.h"
+#include "runtime/event.h"
+#include "runtime/plugins.h"
+#include "tuning/candidates.h"
+#include "tuning/observer.h"
+#include "tuning/settings.h"
+#include "tuning/store.h"
+
+namespace narrowcast::tuning {
+namespace {
+
+using runtime::Candidate;
+using runtime::Kernel;
+using KernelPointer = std::shared_ptr<const Kernel>;
+
+// A bucket's "provider/kernel".
+using Choice = std::string;
+// Each problem of the bucket takes the first candidate that accepts it.
+constexpr const char* kDefaults = "";
+// Of the device's memory, for a race that the user asked for.
+constexpr double kMostShareOnRequest = 0.75;
+
+uint64_t current_generation() { return settings_generation() + runtime::plugin_generation(); }
+
+// What this process has decided and spent.
+class Ledger {
+ public:
+  struct Question {
+    uint64_t generation;
+    Key key;
+    Setup setup;
+    auto operator<=>(const Question&) const = default;
+  };
+
+  std::optional<Choice> find(const Question& question) {
+    const std::lock_guard guard(lock_);
+    const auto found = choices_.find(question);
+    return found == choices_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  // The first answer stands.
+  Choice settle(const Question& question, const Choice& choice) {
+    const std::lock_guard guard(lock_);
+    choices_.erase(choices_.begin(), choices_.lower_bound({question.generation, {}, {}}));
+    return choices_.try_emplace(question, choice).first->second;
+  }
+
+  Limits remaining() {
+    const std::lock_guard guard(lock_);
+    return remaining_;
+  }
+  void set_remaining(const Limits& limits) {
+    const std::lock_guard guard(lock_);
+    remaining_ = limits;
+  }
+  void spend(double seconds) {
+    const std::lock_guard guard(lock_);
+    remaining_.process_seconds -= seconds;
+  }
+
+ private:
+  runtime::DataLock lock_;
+  std::map<Question, Choice> choices_;
+  Limits remaining_;
+};
+
+Setup setup_of(const runtime::Call& call) {
+  const Device device = call.stream().device();
+  Setup setup{runtime::state_of(device).info.model, call.problem().parallelism, {}};
+  for (const nc_provider* provider : runtime::providers_of(device)) {
+    setup.providers.push_back(fmt::format("{} {}", provider->name, provider->version));
+  }
+  std::ranges::sort(setup.providers);
+  return setup;
+}
+
+// Why a record does not serve `here`, if it does not. A provider that it never met calls for a
+// new search, but where none can be made, a verified winner is still better than the default.
+std::optional<std::string> objection_to(const Record& record, const Setup& here, bool can_search) {
+  const Setup& there = record.setup;
+  if (there.device != here.device) return fmt::format("it was tuned on {}", there.device);
+  if (there.parallelism != here.parallelism) {
+    return fmt::format("it was tuned for a parallelism of {}, not {}", there.parallelism,
+                       here.parallelism);
+  }
+  const std::string winner = record.winner().provider + ' ' + record.winner().version;
+  if (!std::ranges::count(here.providers, winner)) {
+    return fmt::format("its winner is from {}; loaded: {}", winner,
+                       fmt::join(here.providers, ", "));
+  }
+  for (const std::string& provider : here.providers) {
+    if (can_search && !std::ranges::count(there.providers, provider)) {
+      return fmt::format("{} was not in its race", provider);
+    }
+  }
+  return std::nullopt;
+}
+
+// The slow path, for a problem that the kernel cache lacks.
+class Chooser {
+ public:
+  Chooser(const Tunable& op, const runtime::Call& call)
+      : op_(op),
+        stream_(call.stream()),
+        problem_(call.problem()),
+        question_{0, {}, setup_of(call)} {
+    // Only now, since asking for the providers may have loaded plug-ins.
+    question_.generation = current_generation();
+    settings_ = settings();
+    question_.key = {op.name, op.bucket(problem_), restriction_of(settings_)};
+    candidates_ = allowed_candidates(call, settings_);
+  }
+
+  KernelPointer choose() {
+    if (!settings_.kernel.empty() && candidates_.size() == 1) {
+      explain("NARROWCAST_KERNEL forces {}", name_of(candidates_.front()));
+      return default_kernel();
+    }
+    for (Choice choice = decide(); choice != kDefaults; choice = decide()) {
+      if (KernelPointer kernel = prepare(choice)) return kernel;
+      // The shapes that a winner declines form a bucket of their own, with its own winner.
+      explain("{} does not take this shape", choice);
+      std::erase_if(candidates_, [&](const Candidate& c) { return name_of(c) == choice; });
+      std::string& restriction = question_.key.restriction;
+      restriction += (restriction.empty() ? "without=" : " without=") + choice;
+    }
+    return default_kernel();
+  }
+
+  Record race_all() {
+    const double needed = op_.scratch_bytes(problem_);
+    const auto memory = static_cast<double>(device().info.memory_bytes);
+    if (needed > kMostShareOnRequest * memory) {
+      runtime::refuse("{} {} needs {} of scratch; it must fit well within the {} of {}", op_.name,
+                      op_.shape(problem_), runtime::bytes_text(needed), runtime::bytes_text(memory),
+                      device().name);
+    }
+    const std::lock_guard turn(device().timing);
+    return race({.exhaustive = true});
+  }
+
+ private:
+  static Ledger& ledger() { return runtime::immortal<Ledger>(); }
+  runtime::DeviceState& device() const { return runtime::state_of(stream_.device()); }
+
+  template <class... Args>
+  void explain(fmt::format_string<Args...> message, Args&&... args) const {
+    if (!settings_.log) return;
+    log(settings_, fmt::format("{} {}: {}", op_.name, op_.shape(problem_),
+                               fmt::format(message, std::forward<Args>(args)...)));
+  }
+
+  KernelPointer prepare(const Choice& choice) const {
+    const auto found = std::ranges::find(candidates_, choice, name_of);
+    return found == candidates_.end() ? nullptr : Kernel::prepare(*found, problem_);
+  }
+
+  KernelPointer default_kernel() const {
+    std::string reason = "none is left";
+    for (const Candidate& candidate : candidates_) {
+      if (KernelPointer kernel = Kernel::prepare(candidate, problem_, &reason)) return kernel;
+    }
+    throw Error(fmt::format("{}: no kernel on {} takes {}: {}", op_.name, device().name,
+                            op_.shape(problem_), reason));
+  }
+
+  Choice decide() {
+    if (const auto known = ledger().find(question_)) return *known;
+    if (const auto obstacle = obstacle_to_search()) return settle_without_search(*obstacle);
+
+    const std::lock_guard turn(device().timing);
+    // The thread before this one may have answered the question, or spent the budget.
+    if (const auto known = ledger().find(question_)) return *known;
+    if (const auto obstacle = obstacle_to_search()) return settle_without_search(*obstacle);
+    if (const auto stored = stored_choice(true)) return ledger().settle(question_, *stored);
+    try {
+      return ledger().settle(question_, search_within_budget());
+    } catch (const OutOfMemory& error) {
+      return settle_without_search(error.what());
+    } catch (const std::bad_alloc&) {
+      return settle_without_search("the host has no memory for scratch");
+    }
+  }
+
+  std::optional<std::string> obstacle_to_search() const {
+    if (settings_.tune == TuneMode::off) return "tuning is off";
+    if (settings_.tune == TuneMode::cached) return "only stored results are used";
+    if (runtime::is_capturing(stream_)) return "the stream is being captured";
+    const Limits limits = ledger().remaining();
+    if (limits.process_seconds <= 0) return "this process has spent its time for tuning";
+    const double needed = op_.scratch_bytes(problem_);
+    const auto memory = static_cast<double>(device().info.memory_bytes);
+    const double cap = std::min(limits.scratch_bytes, limits.scratch_share * memory);
+    if (needed <= cap) return std::nullopt;
+    return fmt::format("a search needs {} of scratch, and may take {}", runtime::bytes_text(needed),
+                       runtime::bytes_text(cap));
+  }
+
+  Choice settle_without_search(std::string_view why) const {
+    const auto stored = settings_.tune == TuneMode::off ? std::nullopt : stored_choice(false);
+    if (!stored) explain("the default kernel runs: {}", why);
+    return ledger().settle(question_, stored.value_or(kDefaults));
+  }
+
+  std::optional<Choice> stored_choice(bool can_search) const {
+    for (const Record& record : recall(store_path(settings_), question_.key)) {
+      if (const auto objection = objection_to(record, question_.setup, can_search)) {
+        explain("passed over a stored result: {}", *objection);
+        continue;
+      }
+      explain("{}, from the store{}", record.winner().name(),
+              record.outcome.complete ? "" : "; its search was cut short");
+      return record.winner().name();
+    }
+    return std::nullopt;
+  }
+
+  Choice search_within_budget() const {
+    Limits limits = ledger().remaining();
+    limits.effort.most_seconds = std::min(limits.effort.most_seconds, limits.process_seconds);
+    const runtime::Event start(stream_);
+    const Record record = race(limits.effort);
+    const double seconds = runtime::Event(stream_).seconds_since(start);
+    ledger().spend(seconds);
+    explain("{} won a search of {:.3f} s{}", record.winner().name(), seconds,
+            record.outcome.complete ? "" : ", which was cut short");
+    return record.winner().name();
+  }
+
+  Record race(const Effort& effort) const {
+    explain("racing {} kernels for {}", candidates_.size(), question_.key.problem);
+    Record record{question_.key, question_.setup, op_.shape(problem_), std::time(nullptr), {}};
+    const std::unique_ptr<Trial> trial = op_.make_trial(problem_, stream_);
+    try {
+      record.outcome = search(candidates_, problem_, *trial, stream_, effort);
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const Error& error) {
+      throw Error(fmt::format("{} {}: {}", op_.name, record.shape, error.what()));
+    }
+    for (const Result& result : record.outcome.results) {
+      explain("  {} {} {}", result.name(), to_string(result.status),
+              result.seconds ? fmt::format("{:.1f} us", *result.seconds * 1e6) : result.reason);
+    }
+    if (settings_.tune == TuneMode::on) remember(store_path(settings_), record);
+    return record;
+  }
+
+  const Tunable& op_;
+  const Stream& stream_;
+  nc_problem problem_;
+  Ledger::Question question_;
+  Settings settings_;
+  std::vector<Candidate> candidates_;
+};
+
+}  // namespace
+
+KernelPointer choose(const Tunable& op, const runtime::Call& call) {
+  const nc_problem problem = call.problem();
+  Fingerprint fingerprint(problem);
+  fingerprint.add(reinterpret_cast<uintptr_t>(&runtime::state_of(call.stream().device())));
+  fingerprint.add(current_generation());
+  op.add_parameters(problem, fingerprint);
+
+  auto& cache = runtime::immortal<KernelCache>();
+  KernelPointer kernel = cache.find(fingerprint);
+  if (!kernel) {
+    kernel = Chooser(op, call).choose();
+    cache.insert(fingerprint, kernel);
+  }
+  ChoiceObserver::notify(kernel->candidate());
+  return kernel;
+}
+
+Record race_all(const Tunable& op, const runtime::Call& call) {
+  return Chooser(op, call).race_all();
+}
+
+void set_limits(const Limits& limits) { runtime::immortal<Ledger>().set_remaining(limits); }
+
+}  // namespace narrowcast::tuning

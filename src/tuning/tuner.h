@@ -1,0 +1,29 @@
+// Choosing kernels: from this process's memory, from the store, or by a search.
+#pragma once
+
+#include <memory>
+
+#include "tuning/record.h"
+#include "tuning/search.h"
+#include "tuning/tunable.h"
+
+namespace narrowcast::tuning {
+
+// A problem's kernel never changes, unless the settings do or a plug-in is added.
+std::shared_ptr<const runtime::Kernel> choose(const Tunable& op, const runtime::Call& call);
+
+// Verifies and times every candidate, whatever is known already. If tuning is on, the result
+// goes to the store for later processes.
+Record race_all(const Tunable& op, const runtime::Call& call);
+
+struct Limits {
+  Effort effort = {};
+  double process_seconds = 300;  // of all searches together; then defaults run
+  double scratch_bytes = 4.0 * (1 << 30);
+  double scratch_share = 0.25;  // of the device's memory
+};
+
+// Also starts the process's budget afresh.
+void set_limits(const Limits& limits);
+
+}  // namespace narrowcast::tuning
