@@ -124,4 +124,15 @@ struct GemmOptions {
 NARROWCAST_API void gemm(const Operand& a, const Operand& b, const Tensor& d,
                          const GemmOptions& options = {}, const std::optional<Stream>& stream = {});
 
+/// One GEMM per group, in one launch. `offsets` is int32, on the device, and holds where each of
+/// the G groups ends; the last is the size of the grouped axis. Groups may be empty.
+///   A is M x K, B is G x K x N, D is M x N: each group of A's rows meets its own matrix of B.
+///   A is M x K, B is K x N, D is G x M x N: each matrix of D sums over its own group of K.
+/// The first is a mixture of experts' forward pass and input gradient, the second its weight
+/// gradient. Each group's part of an operand is rounded as a tensor of its own, so no scale
+/// crosses a group's edge. Only a G x K x N operand may be encoded, and there is no bias.
+NARROWCAST_API void grouped_gemm(const Operand& a, const Operand& b, const Tensor& offsets,
+                                 const Tensor& d, const GemmOptions& options = {},
+                                 const std::optional<Stream>& stream = {});
+
 }  // namespace narrowcast

@@ -144,7 +144,7 @@ typedef struct nc_cast {
 
 /* ---- Ops ----
  * Each op lists its tensors in order; `?` marks optional ones and `->` starts the outputs. The
- * caller has validated shapes, and no output is empty. From NC_OP_EMBED on, tensors are NC_F32
+ * caller has validated shapes, and no output is empty. From EMBED to ADAMW, tensors are NC_F32
  * (token ids NC_I32) and contiguous unless stated. */
 enum {
   /* x -> y. nc_cast_params. y may be x itself. */
@@ -183,7 +183,10 @@ enum {
   /* x[N] -> norm[1], the Euclidean norm */
   NC_OP_NORM = 16,
   /* gradient[N], norm[1] -> weight[N], mean[N], variance[N], all updated. nc_adamw_params. */
-  NC_OP_ADAMW = 17
+  NC_OP_ADAMW = 17,
+  /* Grouped GEMMs: see NC_GEMM_OFFSETS. nc_gemm_params. */
+  NC_OP_GEMM_GROUPED_M = 18,
+  NC_OP_GEMM_GROUPED_K = 19
 };
 
 typedef struct nc_cast_params {
@@ -208,6 +211,14 @@ enum {
   NC_GEMM_BIAS = 7,
   NC_GEMM_D = 8
 };
+
+/* A grouped GEMM has offsets[G] (NC_I32, unit stride) in place of the bias: where each group ends.
+ * They never fall, and the last is the size of the grouped axis. They are known only in `run`.
+ *   GROUPED_M: A is [1,M,K], B [G,K,N], D [1,M,N]. Group g is its rows of A times B[g].
+ *   GROUPED_K: A is [1,M,K], B [1,K,N], D [G,M,N]. D[g] sums over group g's part of K.
+ * Each group is a GEMM on its own parts of the operands, with scales of its own. A part's random
+ * bits start after those of the parts before it. Only the B of GROUPED_M may be codes. */
+enum { NC_GEMM_OFFSETS = NC_GEMM_BIAS };
 
 typedef struct nc_gemm_params {
   uint32_t size;

@@ -6,7 +6,7 @@
 
 namespace narrowcast::formats {
 
-constexpr nc_element float_element(int exponent_bits, int mantissa_bits, int specials) {
+NC_PORTABLE constexpr nc_element float_element(int exponent_bits, int mantissa_bits, int specials) {
   const bool fnuz = specials == NC_SPECIALS_FNUZ;
   return {.kind = NC_FLOAT,
           .bits = 1 + exponent_bits + mantissa_bits,
@@ -18,7 +18,7 @@ constexpr nc_element float_element(int exponent_bits, int mantissa_bits, int spe
           .flags = fnuz ? uint32_t{NC_NO_NEGATIVE_ZERO} : 0};
 }
 
-constexpr nc_element integer_element(int bits, int fraction_bits, uint32_t flags = 0) {
+NC_PORTABLE constexpr nc_element integer_element(int bits, int fraction_bits, uint32_t flags = 0) {
   return {.kind = NC_INTEGER,
           .bits = bits,
           .exponent_bits = 0,
@@ -29,13 +29,13 @@ constexpr nc_element integer_element(int bits, int fraction_bits, uint32_t flags
           .flags = flags | NC_NO_NEGATIVE_ZERO};
 }
 
-constexpr nc_element saturating(nc_element element) {
+NC_PORTABLE constexpr nc_element saturating(nc_element element) {
   element.overflow = NC_OVERFLOW_SATURATE;
   return element;
 }
 
 // The element type of a wide tensor.
-constexpr nc_element element_of(int dtype) {
+NC_PORTABLE constexpr nc_element element_of(int dtype) {
   switch (dtype) {
     case NC_F64:
       return float_element(11, 52, NC_SPECIALS_IEEE);
@@ -48,7 +48,7 @@ constexpr nc_element element_of(int dtype) {
   }
 }
 
-constexpr nc_format unscaled(const nc_element& element) {
+NC_PORTABLE constexpr nc_format unscaled(const nc_element& element) {
   return {.size = sizeof(nc_format), .levels = 0, .element = element, .scales = {}};
 }
 
