@@ -28,7 +28,7 @@ if(NOT TARGET hwy::hwy)
 endif()
 
 narrowcast_dependency(fmt 9.1 fmtlib/fmt/archive/refs/tags/11.2.0.tar.gz FMT_INSTALL)
-narrowcast_dependency(nlohmann_json 3.11.2 nlohmann/json/archive/refs/tags/v3.12.0.tar.gz)
+narrowcast_dependency(nlohmann_json 3.11.2 nlohmann/json/archive/refs/tags/v3.11.3.tar.gz)
 narrowcast_dependency(CLI11 2.1.2 CLIUtils/CLI11/archive/refs/tags/v2.5.0.tar.gz CLI11_INSTALL)
 
 narrowcast_dependency(yaml-cpp 0.7 jbeder/yaml-cpp/archive/refs/tags/yaml-cpp-0.9.0.tar.gz
