@@ -6,6 +6,7 @@
 #include "cpu/gemm/gemm.h"
 #include "cpu/op.h"
 #include "cpu/threads.h"
+#include "formats/groups.h"
 
 namespace narrowcast::cpu {
 namespace {
@@ -36,6 +37,10 @@ const PlainOp* find_plain(int op) {
   return nullptr;
 }
 
+bool is_gemm(const nc_problem& problem) {
+  return problem.op == NC_OP_GEMM || formats::is_grouped(problem.op);
+}
+
 uint32_t flags_of(const Schedule& schedule) {
   return schedule.is_canonical() ? NC_CANONICAL_ORDER : 0;
 }
@@ -47,7 +52,7 @@ nc_status list(void* /*self*/, const nc_problem* problem, void (*offer)(void*, c
       const nc_candidate candidate = {sizeof candidate, flags, kernel.c_str()};
       offer(context, &candidate);
     };
-    if (problem->op == NC_OP_GEMM) {
+    if (is_gemm(*problem)) {
       for (const Schedule& schedule : schedules_for(*problem))
         add(schedule.name(), flags_of(schedule));
     } else if (find_plain(problem->op) != nullptr) {
@@ -59,7 +64,7 @@ nc_status list(void* /*self*/, const nc_problem* problem, void (*offer)(void*, c
 
 nc_status prepare(void* /*self*/, const nc_problem* problem, const char* kernel, nc_plan* plan,
                   nc_error* error) {
-  if (problem->op != NC_OP_GEMM) {
+  if (!is_gemm(*problem)) {
     plan->flags = NC_CANONICAL_ORDER;
     return find_plain(problem->op) != nullptr ? NC_OK : fail(NC_UNSUPPORTED, "unknown op", error);
   }
@@ -79,7 +84,7 @@ nc_status run(void* /*self*/, const nc_plan* plan, const nc_problem* problem, nc
               void* workspace, nc_error* error) {
   return guarded(error, [&]() -> nc_status {
     const ExactArithmetic exact;
-    if (problem->op == NC_OP_GEMM) {
+    if (is_gemm(*problem)) {
       run_gemm(*problem, *static_cast<const Schedule*>(plan->state), workspace);
     } else {
       find_plain(problem->op)->run(*problem);

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "formats/catalog.h"
+#include "formats/groups.h"
 #include "runtime/memory.h"
 
 namespace narrowcast::ops {
@@ -62,23 +63,29 @@ std::string gemm_bucket(const nc_problem& problem) {
   const nc_tensor& a = problem.tensors[NC_GEMM_A];
   const nc_tensor& c = problem.tensors[NC_GEMM_C];
   const nc_tensor& d = problem.tensors[NC_GEMM_D];
-  const int64_t batch = d.shape[0];
+  const bool is_grouped = formats::is_grouped(problem.op);
+  const int64_t batch = is_grouped ? 1 : d.shape[0];
   std::string text = batch > 1 ? fmt::format("batch<={} ", bucket_of(batch)) : "";
+  // With M or K this gives the groups' mean size; the host never sees their own sizes.
+  if (is_grouped) text = fmt::format("groups<={} ", bucket_of(group_count(problem)));
   text +=
       fmt::format("m<={} n<={} k<={} a={} b={} d={}:{}", bucket_of(d.shape[1]),
                   bucket_of(d.shape[2]), bucket_of(a.shape[2]), operand_text(a, params.a, batch),
                   operand_text(problem.tensors[NC_GEMM_B], params.b, batch),
                   to_string(static_cast<DType>(d.dtype)), layout_of(d));
   if (c.dtype != NC_ABSENT) text += " c=" + (c_is_d(problem) ? "d" : layout_of(c));
-  if (problem.tensors[NC_GEMM_BIAS].dtype != NC_ABSENT) text += " bias";
+  if (bias_of(problem).dtype != NC_ABSENT) text += " bias";
   if (params.flags != 0) text += fmt::format(" flags={}", params.flags);
   return text;
 }
 
 std::string gemm_shape(const nc_problem& problem) {
   const nc_tensor& d = problem.tensors[NC_GEMM_D];
-  return fmt::format("{}{}x{}x{}", d.shape[0] > 1 ? fmt::format("{} of ", d.shape[0]) : "",
-                     d.shape[1], d.shape[2], problem.tensors[NC_GEMM_A].shape[2]);
+  const std::string sizes =
+      fmt::format("{}x{}x{}", d.shape[1], d.shape[2], problem.tensors[NC_GEMM_A].shape[2]);
+  if (formats::is_grouped(problem.op))
+    return fmt::format("{} in {} groups", sizes, group_count(problem));
+  return d.shape[0] > 1 ? fmt::format("{} of {}", d.shape[0], sizes) : sizes;
 }
 
 }  // namespace narrowcast::ops

@@ -20,12 +20,21 @@ inline bool c_is_d(const nc_problem& problem) {
   return c.dtype != NC_ABSENT && c.data == problem.tensors[NC_GEMM_D].data;
 }
 
+inline int64_t group_count(const nc_problem& grouped) {
+  return grouped.tensors[grouped.op == NC_OP_GEMM_GROUPED_M ? NC_GEMM_B : NC_GEMM_D].shape[0];
+}
+
+// A grouped GEMM has its offsets in that place.
+inline nc_tensor bias_of(const nc_problem& problem) {
+  return problem.op == NC_OP_GEMM ? problem.tensors[NC_GEMM_BIAS] : nc_tensor{};
+}
+
 void add_gemm_parameters(const nc_problem& problem, tuning::Fingerprint& fingerprint);
 
 // "m<=1024 n<=768 k<=768 a=fp32:row:mxfp8:nearest b=encoded:col:mxfp4 d=bf16:row c=d bias"
 std::string gemm_bucket(const nc_problem& problem);
 
-// "MxNxK", after "B of " if there is a batch.
+// "MxNxK", after "B of " if there is a batch, or before " in G groups".
 std::string gemm_shape(const nc_problem& problem);
 
 }  // namespace narrowcast::ops

@@ -48,7 +48,9 @@ ProbeInputs make_inputs(const nc_problem& problem, const Pattern& for_a, const P
                         float alpha, float beta, const Stream& stream) {
   const GemmSide a(problem, NC_GEMM_A);
   const GemmSide b(problem, NC_GEMM_B);
-  ProbeInputs inputs{{a, for_a, stream}, {b, for_b, stream}, gemm_params(problem)};
+  const ProbeGroups groups(problem);
+  ProbeInputs inputs{
+      {a, for_a, groups, stream}, {b, for_b, groups, stream}, gemm_params(problem), groups};
   inputs.params.a = inputs.a.cast();
   inputs.params.b = inputs.b.cast();
   // Keeps products from drowning in the addends, or the reverse, if a format lies far from 1.
@@ -99,6 +101,7 @@ SumProbe::SumProbe(const nc_problem& problem, const ProbeOutput& output, const S
     : inputs_(sum_inputs(problem, output, stream)), weights_(inputs_.b.lines()) {
   const ProbeOperand& a = inputs_.a;
   const ProbeOperand& b = inputs_.b;
+  const ProbeGroups& groups = inputs_.groups;
   // Integers, so that checksums are exact too; of like size, so that every column counts.
   double total_weight = 0;
   for (size_t n = 0; n < weights_.size(); ++n) {
@@ -127,9 +130,12 @@ SumProbe::SumProbe(const nc_problem& problem, const ProbeOutput& output, const S
   a.for_each([&](int64_t own_batch, int64_t m, int64_t k) {
     const double value = a.at(own_batch, m, k);
     range_a.include(value);
-    for (int64_t batch = own_batch; batch < batches; batch += a.batches()) {
+    const int64_t first = groups.splits_k() ? groups.batch_of_k(k) : own_batch;
+    const int64_t end = groups.splits_k() ? first + 1 : batches;
+    for (int64_t batch = first; batch < end; batch += a.batches()) {
       const int64_t row = batch * a.lines() + m;
-      rows_[row].checksum += value * weighted_b[b.own_batch(batch) * b.depth() + k];
+      rows_[row].checksum +=
+          value * weighted_b[b.own_batch(groups.batch_of_b(batch, m)) * b.depth() + k];
       terms[row].size += std::abs(value) * range_b.largest;
       terms[row].count += value != 0 ? 1 : 0;
     }
@@ -232,14 +238,18 @@ std::optional<std::string> ProductProbe::find_fault(const ProbeOutput& output) c
   if (may_overflow_) return std::nullopt;
   const double alpha = inputs_.params.alpha;
   return output.read([&](const Segment& segment) -> std::optional<std::string> {
-    const Line* lines = &lines_[one_hot().own_batch(segment.batch) * one_hot().lines()];
-    const int64_t batch = random().own_batch(segment.batch);
+    const ProbeGroups& groups = inputs_.groups;
+    const int64_t of_b = groups.batch_of_b(segment.batch, segment.row);
+    const Line* lines =
+        &lines_[one_hot().own_batch(a_is_random_ ? of_b : segment.batch) * one_hot().lines()];
+    const int64_t batch = random().own_batch(a_is_random_ ? segment.batch : of_b);
     for (int64_t i = 0; i < segment.length; ++i) {
       const int64_t column = segment.first_column + i;
       const Line& line = lines[a_is_random_ ? column : segment.row];
       const int64_t index = a_is_random_ ? segment.row : column;
-      const double product =
-          line.value == 0 ? 0 : alpha * line.value * random().at(batch, index, line.k);
+      const bool is_zero =
+          line.value == 0 || (groups.splits_k() && groups.batch_of_k(line.k) != segment.batch);
+      const double product = is_zero ? 0 : alpha * line.value * random().at(batch, index, line.k);
       const double expected = product + segment.c[i] + segment.bias[i];
       const double got = segment.d[i];
       if (got == expected) continue;

@@ -11,6 +11,7 @@ struct ProbeInputs {
   ProbeOperand a;
   ProbeOperand b;
   nc_gemm_params params;
+  ProbeGroups groups;
 };
 
 // Dense operands of so few bits that fp32 sums are exact in any order. One weighted checksum per

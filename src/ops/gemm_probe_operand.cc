@@ -85,7 +85,8 @@ double GemmSide::scratch_bytes() const {
   return bytes;
 }
 
-ProbeOperand::ProbeOperand(const GemmSide& side, const Pattern& pattern, const Stream& stream)
+ProbeOperand::ProbeOperand(const GemmSide& side, const Pattern& pattern, const ProbeGroups& groups,
+                           const Stream& stream)
     : first_(side.first), cast_(side.cast) {
   // Every word is large and no offset is aligned, to find kernels that cut a corner with either.
   const uint64_t salt = 16 * pattern.kind + first_ + 1;
@@ -116,7 +117,7 @@ ProbeOperand::ProbeOperand(const GemmSide& side, const Pattern& pattern, const S
     reference::encode(cast_, rounded_, encoded);
     reference::decode(cast_, encoded, rounded_);
   } else if (!rounding_is_identity(side)) {
-    reference::quantize(cast_, parts_[0].on_host(), rounded_);
+    groups.round(first_, cast_, parts_[0].on_host(), rounded_);
   }
   for (const tuning::Scratch& part : parts_) part.upload();
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ops/gemm_key.h"
+#include "ops/gemm_probe_groups.h"
 #include "tuning/scratch.h"
 
 namespace narrowcast::ops {
@@ -47,7 +48,8 @@ struct Pattern {
 
 class ProbeOperand {
  public:
-  ProbeOperand(const GemmSide& side, const Pattern& pattern, const Stream& stream);
+  ProbeOperand(const GemmSide& side, const Pattern& pattern, const ProbeGroups& groups,
+               const Stream& stream);
 
   void place_in(GemmTensors& tensors) const;
   const nc_cast& cast() const { return cast_; }

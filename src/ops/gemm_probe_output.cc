@@ -51,7 +51,7 @@ ProbeOutput::ProbeOutput(const nc_problem& problem, const Stream& stream)
       type_(formats::grid_of(formats::element_of(problem.tensors[NC_GEMM_D].dtype))),
       d_(problem.tensors[NC_GEMM_D], type_.element.bits, kSentinel, stream),
       c_(separate_c(problem), type_.element.bits, kNanByte, stream),
-      bias_(problem.tensors[NC_GEMM_BIAS], 32, kNanByte, stream) {
+      bias_(bias_of(problem), 32, kNanByte, stream) {
   if (c_.on_host().dtype != NC_ABSENT) fill(c_.on_host(), addend_at);
   if (auto* bias = static_cast<float*>(bias_.on_host().data); bias_.on_host().dtype != NC_ABSENT) {
     for (int64_t n = 0; n < layout().shape[2]; ++n) bias[n] = static_cast<float>(addend_at(~n));
@@ -63,7 +63,7 @@ ProbeOutput::ProbeOutput(const nc_problem& problem, const Stream& stream)
 double ProbeOutput::scratch_bytes(const nc_problem& problem) {
   double bytes = 0;
   for (const nc_tensor& tensor :
-       {problem.tensors[NC_GEMM_D], separate_c(problem), problem.tensors[NC_GEMM_BIAS]}) {
+       {problem.tensors[NC_GEMM_D], separate_c(problem), bias_of(problem)}) {
     bytes += tuning::Scratch::bytes_needed(tensor, bits_of(tensor));
   }
   return bytes;

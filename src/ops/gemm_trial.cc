@@ -22,6 +22,10 @@ class Examination {
         random_a_(problem, NC_GEMM_A, output_, stream),
         random_b_(problem, NC_GEMM_B, output_, stream) {
     output_.reset();
+    const std::vector<int32_t>& ends = sums_.inputs().groups.ends();
+    if (ends.empty()) return;
+    offsets_ = Tensor::empty({std::ssize(ends)}, DType::int32, stream);
+    offsets_.copy_from_host(ends.data(), stream);
   }
 
   Fault find_fault(const Kernel& kernel) {
@@ -42,6 +46,7 @@ class Examination {
     a.place_in(tensors);
     b.place_in(tensors);
     output_.place_in(tensors);
+    if (offsets_) tensors[NC_GEMM_OFFSETS] = offsets_.description();
     nc_problem problem = problem_;
     problem.tensors = tensors.data();
     problem.params = &params;
@@ -64,6 +69,7 @@ class Examination {
   SumProbe sums_;
   ProductProbe random_a_;
   ProductProbe random_b_;
+  Tensor offsets_;
 };
 
 // A small corner of a problem, with its strides and with sizes that fill no tile. The winner
@@ -75,11 +81,12 @@ class RaggedCorner {
     problem_.tensors = tensors_.data();
     for (const int index : {NC_GEMM_A, NC_GEMM_B, NC_GEMM_C, NC_GEMM_D}) {
       auto& shape = tensors_.at(index).shape;
-      shape[0] = std::min<int64_t>(shape[0], 2);
+      shape[0] = std::min<int64_t>(shape[0], whole.op == NC_OP_GEMM ? 2 : 4);
       shape[1] = ragged(shape[1]);
       shape[2] = ragged(shape[2]);
     }
-    tensors_[NC_GEMM_BIAS].shape[0] = ragged(tensors_[NC_GEMM_BIAS].shape[0]);
+    int64_t& length = tensors_[NC_GEMM_BIAS].shape[0];
+    length = whole.op == NC_OP_GEMM ? ragged(length) : group_count(problem_);
     fit_scales(NC_GEMM_A, gemm_params(whole).a);
     fit_scales(NC_GEMM_B, gemm_params(whole).b);
   }

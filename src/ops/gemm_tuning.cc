@@ -10,12 +10,23 @@
 namespace narrowcast::ops {
 namespace {
 
-constexpr tuning::Tunable kGemm = {.name = "gemm",
-                                   .add_parameters = add_gemm_parameters,
-                                   .bucket = gemm_bucket,
-                                   .shape = gemm_shape,
-                                   .scratch_bytes = gemm_scratch_bytes,
-                                   .make_trial = make_gemm_trial};
+constexpr tuning::Tunable named(const char* name) {
+  return {.name = name,
+          .add_parameters = add_gemm_parameters,
+          .bucket = gemm_bucket,
+          .shape = gemm_shape,
+          .scratch_bytes = gemm_scratch_bytes,
+          .make_trial = make_gemm_trial};
+}
+
+constexpr tuning::Tunable kGemm = named("gemm");
+constexpr tuning::Tunable kGroupedM = named("grouped_gemm_m");
+constexpr tuning::Tunable kGroupedK = named("grouped_gemm_k");
+
+const tuning::Tunable& tunable_of(const runtime::Call& call) {
+  const int op = call.problem().op;
+  return op == NC_OP_GEMM ? kGemm : op == NC_OP_GEMM_GROUPED_M ? kGroupedM : kGroupedK;
+}
 
 nc_tensor matrix(int64_t rows, int64_t columns) {
   return with_rank(runtime::row_major(NC_F32, {rows, columns}), 3);
@@ -24,7 +35,7 @@ nc_tensor matrix(int64_t rows, int64_t columns) {
 }  // namespace
 
 std::shared_ptr<const runtime::Kernel> choose_gemm_kernel(const runtime::Call& call) {
-  return tuning::choose(kGemm, call);
+  return tuning::choose(tunable_of(call), call);
 }
 
 tuning::Record race_gemm_kernels(const LinearProblem& problem, const Stream& stream) {

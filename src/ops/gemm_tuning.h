@@ -9,7 +9,8 @@
 
 namespace narrowcast::ops {
 
-// `call` is a validated NC_OP_GEMM. Tunes the problem if it is new; never touches its tensors.
+// `call` is a validated GEMM, grouped or not. Tunes the problem if it is new; never touches its
+// tensors.
 std::shared_ptr<const runtime::Kernel> choose_gemm_kernel(const runtime::Call& call);
 
 // X (M x K) times W (N x K) transposed, in contiguous fp32 tensors, with both rounded to `format`.

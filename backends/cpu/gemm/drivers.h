@@ -1,4 +1,4 @@
-// The loops around the kernels. Each driver needs K > 0 and an fp32 output with dense rows.
+// The loops around the kernels. Each driver needs an fp32 output with dense rows.
 #pragma once
 
 #include "cpu/gemm/schedule.h"
@@ -22,11 +22,11 @@ struct GemmJob {
   }
 };
 
-// Workspaces count floats.
-int64_t packed_workspace(const Schedule& schedule, const GemmSizes& sizes);
-void run_packed(const GemmJob& job);
+// Workspaces count floats. The shared splits need K > 0.
+int64_t shared_workspace(const Schedule& schedule, const GemmSizes& sizes);
+void run_shared(const GemmJob& job);
 
-int64_t unpacked_workspace(const Schedule& schedule, const GemmSizes& sizes);
-void run_unpacked(const GemmJob& job);
+int64_t tasks_workspace(const Schedule& schedule, const GemmSizes& sizes);
+void run_tasks(const GemmJob& job);
 
 }  // namespace narrowcast::cpu

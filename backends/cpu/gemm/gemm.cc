@@ -35,13 +35,7 @@ void for_each_band(const GemmSizes& sizes, float* staged, const Body& body) {
   });
 }
 
-void multiply(const GemmJob& job) {
-  if (job.sizes.k > 0) return job.schedule.tile != nullptr ? run_packed(job) : run_unpacked(job);
-  const std::vector<float> zeros(job.sizes.n);
-  for (int64_t batch = 0; batch < job.sizes.batch; ++batch) {
-    gemm_kernels().finish({zeros.data(), job.sizes.m, job.sizes.n, 0}, job.output_of(batch));
-  }
-}
+void multiply(const GemmJob& job) { job.schedule.shares() ? run_shared(job) : run_tasks(job); }
 
 void multiply_staged(GemmJob job) {
   const nc_tensor& c = job.problem.tensors[NC_GEMM_C];
@@ -74,11 +68,9 @@ void multiply_staged(GemmJob job) {
 
 uint64_t gemm_workspace_bytes(const nc_problem& problem, const Schedule& schedule) {
   const GemmSizes sizes(problem);
-  int64_t floats = staging_floats(problem);
-  if (sizes.k > 0) {
-    floats += schedule.tile != nullptr ? packed_workspace(schedule, sizes)
-                                       : unpacked_workspace(schedule, sizes);
-  }
+  const int64_t floats =
+      staging_floats(problem) +
+      (schedule.shares() ? shared_workspace(schedule, sizes) : tasks_workspace(schedule, sizes));
   return floats * sizeof(float);
 }
 
@@ -86,11 +78,12 @@ void run_gemm(const nc_problem& problem, const Schedule& schedule, void* workspa
   const auto& params = params_of<nc_gemm_params>(problem);
   const nc_tensor& c = problem.tensors[NC_GEMM_C];
   const nc_tensor& d = problem.tensors[NC_GEMM_D];
+  const void* bias = problem.op == NC_OP_GEMM ? problem.tensors[NC_GEMM_BIAS].data : nullptr;
   const Output output = {static_cast<float*>(d.data),
                          d.strides[1],
                          static_cast<const float*>(c.data),
                          c.strides[1],
-                         static_cast<const float*>(problem.tensors[NC_GEMM_BIAS].data),
+                         static_cast<const float*>(bias),
                          params.alpha,
                          params.beta};
   const GemmJob job = {problem,

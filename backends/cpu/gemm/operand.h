@@ -23,6 +23,8 @@ class Operand {
   static bool prefers_k_down(const nc_problem& problem, Side side);
 
   Operand(const nc_problem& problem, Side side, bool k_down);
+  Operand(const nc_problem& problem, Side side)
+      : Operand(problem, side, prefers_k_down(problem, side)) {}
 
   bool is_k_down() const { return k_down_; }
   // Whether `view` returns the tensor's own memory.

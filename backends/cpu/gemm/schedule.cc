@@ -4,6 +4,7 @@
 
 #include "cpu/device.h"
 #include "cpu/gemm/operand.h"
+#include "formats/groups.h"
 
 namespace narrowcast::cpu {
 namespace {
@@ -12,8 +13,6 @@ using std::to_string;
 
 // Below this many multiply-adds, waking threads costs more than it saves.
 constexpr double kLeastSharedWork = 1 << 18;
-constexpr int64_t kMostDotRows = 48;
-constexpr int64_t kMostStreamRows = 16;
 
 // The block whose packed form fills `1 / share` of the L2 cache, in multiples of every tile side.
 int64_t block_filling(int64_t share, int64_t depth) {
@@ -21,23 +20,69 @@ int64_t block_filling(int64_t share, int64_t depth) {
   return std::max<int64_t>(48, fits / 48 * 48);
 }
 
-std::vector<Schedule> unpacked_schedules(const nc_problem& problem, int64_t rows) {
-  if (!Operand::prefers_k_down(problem, Side::b)) {
-    if (rows > kMostDotRows) return {};
-    return {{Split::dot, nullptr, 1024, 48}, {Split::dot, nullptr, 4096, 48}};
+// The split that reads B as it lies in memory.
+Split unpacked_split(const nc_problem& problem) {
+  return Operand::prefers_k_down(problem, Side::b) ? Split::stream : Split::dot;
+}
+
+std::array<Schedule, 2> unpacked_schedules(Split split) {
+  if (split == Split::dot) return {{{split, nullptr, 4096}, {split, nullptr, 1024}}};
+  return {{{split, nullptr, kCanonicalDepth, 1024}, {split, nullptr, kCanonicalDepth, 256}}};
+}
+
+// Up to this many rows, not packing is likely to win.
+int64_t few_rows_for(Split split) { return split == Split::dot ? 16 : 4; }
+
+std::vector<Schedule> packed_schedules(std::span<const Split> splits) {
+  std::vector<Schedule> schedules;
+  const auto tiles = gemm_kernels().tiles;
+  for (const RegisterTile& tile : tiles) {
+    for (const Split split : splits) {
+      const auto add = [&](int64_t depth, int64_t share) {
+        const Schedule schedule = {split, &tile, depth, block_filling(share, depth)};
+        if (schedules.empty() || schedules.back() != schedule) schedules.push_back(schedule);
+      };
+      add(kCanonicalDepth, 2);
+      if (&tile != tiles.data()) continue;
+      add(kCanonicalDepth, 4);
+      if (split != Split::tiles) add(kDeepestChunk, 2);
+    }
   }
-  if (rows > kMostStreamRows) return {};
-  return {{Split::stream, nullptr, kCanonicalDepth, 1024},
-          {Split::stream, nullptr, kCanonicalDepth, 256}};
+  return schedules;
+}
+
+std::vector<Schedule> grouped_schedules(const nc_problem& problem) {
+  const std::vector<Schedule> packed = packed_schedules(std::array{Split::tiles});
+  if (problem.op == NC_OP_GEMM_GROUPED_K) return packed;
+  const Split split = unpacked_split(problem);
+  const int64_t few = few_rows_for(split);
+  std::vector<Schedule> schedules;
+  for (const int64_t rows : {few, few / 2, 3 * few}) {
+    schedules.push_back(packed.front());
+    schedules.back().few_rows = rows;
+    schedules.back().few_rows_split = split;
+  }
+  schedules.insert(schedules.end(), packed.begin(), packed.end());
+  return schedules;
+}
+
+std::string split_name(Split split) {
+  constexpr std::array kNames = {"share_a", "share_b", "tiles", "dot", "stream"};
+  return kNames.at(static_cast<size_t>(split));
 }
 
 }  // namespace
 
 std::string Schedule::name() const {
-  constexpr std::array kSplits = {"share_a", "share_b", "tiles", "dot", "stream"};
-  std::string text = kSplits.at(static_cast<size_t>(split));
+  std::string text = split_name(split);
   if (tile != nullptr) text = text + "_" + to_string(tile->rows) + "x" + to_string(tile->cols);
-  return text + "_k" + to_string(depth) + "_b" + to_string(block);
+  text = text + "_k" + to_string(depth);
+  if (block > 0) text = text + "_b" + to_string(block);
+  return few_rows == 0 ? text : text + "_" + split_name(few_rows_split) + to_string(few_rows);
+}
+
+Schedule Schedule::for_rows(int64_t rows) const {
+  return rows <= few_rows ? unpacked_schedules(few_rows_split).front() : *this;
 }
 
 GemmSizes::GemmSizes(const nc_problem& problem)
@@ -50,30 +95,21 @@ GemmSizes::GemmSizes(const nc_problem& problem)
 }
 
 std::vector<Schedule> schedules_for(const nc_problem& problem) {
+  if (formats::is_grouped(problem.op)) return grouped_schedules(problem);
   const GemmSizes sizes(problem);
+  if (sizes.k == 0) return packed_schedules(std::array{Split::tiles});
   // The longer side gives more tasks; a batch gives enough without any sharing.
   std::array splits = {Split::share_a, Split::share_b, Split::tiles};
   if (sizes.m > 2 * sizes.n) std::swap(splits[0], splits[1]);
   if (sizes.batch >= std::max(2, sizes.threads)) std::swap(splits[0], splits[2]);
+  std::vector<Schedule> schedules = packed_schedules(splits);
 
-  std::vector<Schedule> schedules;
-  const auto tiles = gemm_kernels().tiles;
-  for (const RegisterTile& tile : tiles) {
-    for (const Split split : splits) {
-      const auto add = [&](int64_t depth, int64_t share) {
-        const int64_t block = block_filling(share, depth);
-        const Schedule schedule = {split, &tile, depth, block};
-        if (schedules.empty() || schedules.back() != schedule) schedules.push_back(schedule);
-      };
-      add(kCanonicalDepth, 2);
-      if (&tile != tiles.data()) continue;
-      add(kCanonicalDepth, 4);
-      if (split != Split::tiles) add(kDeepestChunk, 2);
-    }
+  const Split split = unpacked_split(problem);
+  if (sizes.m <= (split == Split::dot ? kMostDotRows : kMostStreamRows)) {
+    const auto unpacked = unpacked_schedules(split);
+    schedules.insert(sizes.m <= few_rows_for(split) ? schedules.begin() : schedules.end(),
+                     unpacked.begin(), unpacked.end());
   }
-  const std::vector<Schedule> unpacked = unpacked_schedules(problem, sizes.m);
-  const bool leads = !unpacked.empty() && sizes.m <= (unpacked[0].split == Split::dot ? 16 : 4);
-  schedules.insert(leads ? schedules.begin() : schedules.end(), unpacked.begin(), unpacked.end());
   return schedules;
 }
 

@@ -18,15 +18,23 @@ enum class Split {
   stream,   // few rows, and B is dense along N: no packing
 };
 
+inline constexpr int64_t kMostDotRows = 48;
+inline constexpr int64_t kMostStreamRows = 16;
+
 struct Schedule {
   Split split;
   const RegisterTile* tile = nullptr;  // for the splits that pack
   int64_t depth = kCanonicalDepth;     // of a chunk of K
-  int64_t block = 0;                   // rows of A or columns of B that one task takes
+  int64_t block = 0;                   // rows of A or columns of B that stay in a thread's cache
+  // In a grouped GEMM, groups of up to this many rows are not packed.
+  int64_t few_rows = 0;
+  Split few_rows_split = Split::stream;
 
   bool operator==(const Schedule&) const = default;
   std::string name() const;
-  bool is_canonical() const { return split != Split::dot && depth == kCanonicalDepth; }
+  bool shares() const { return split == Split::share_a || split == Split::share_b; }
+  bool is_canonical() const { return for_rows(1).split != Split::dot && depth == kCanonicalDepth; }
+  Schedule for_rows(int64_t rows) const;
 };
 
 struct GemmSizes {

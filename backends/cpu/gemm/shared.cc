@@ -1,0 +1,130 @@
+// The GEMM for large matrices: threads pack a panel of one side together, and each multiplies its
+// own blocks of the other side by it. Each side is rounded about once.
+#include <algorithm>
+
+#include "cpu/gemm/drivers.h"
+#include "cpu/gemm/packer.h"
+#include "cpu/threads.h"
+
+namespace narrowcast::cpu {
+namespace {
+
+using formats::ceil_div;
+
+// The shared panel lives in the last-level cache.
+constexpr int64_t kSharedFloats = 1 << 20;
+// A multiple of every tile side, so that threads can pack pieces of a panel apart.
+constexpr int64_t kPiece = 192;
+
+// How the rows of A or the columns of B are cut up.
+struct Cut {
+  int64_t total;
+  int64_t part;
+  int64_t floats;  // in one part's panel
+
+  Cut(const Schedule& schedule, const GemmSizes& sizes, Side side, int64_t most, int64_t threads)
+      : total(side == Side::a ? sizes.m : sizes.n) {
+    const int64_t unit = side == Side::a ? schedule.tile->rows : schedule.tile->cols;
+    part = even_part(total, most, unit, threads);
+    floats = panel_size(part, unit, schedule.depth);
+  }
+  int64_t size_at(int64_t first) const { return std::min(part, total - first); }
+};
+
+struct Blocking {
+  Side shared_side;
+  Side own_side;
+  Cut shared;
+  Cut own;
+  int64_t chunks;  // of K, packed between two barriers
+
+  Blocking(const Schedule& schedule, const GemmSizes& sizes)
+      : shared_side(schedule.split == Split::share_a ? Side::a : Side::b),
+        own_side(shared_side == Side::a ? Side::b : Side::a),
+        shared(schedule, sizes, shared_side, kSharedFloats / schedule.depth, 1),
+        own(schedule, sizes, own_side, schedule.block, sizes.threads),
+        chunks(std::clamp<int64_t>(kSharedFloats / shared.floats, 1,
+                                   ceil_div(sizes.k, schedule.depth))) {}
+};
+
+class SharedGemm {
+ public:
+  explicit SharedGemm(const GemmJob& job)
+      : job_(job),
+        cuts_(job.schedule, job.sizes),
+        shared_operand_(job.problem, cuts_.shared_side),
+        own_operand_(job.problem, cuts_.own_side),
+        shared_(shared_operand_, cuts_.shared_side, job.schedule),
+        own_(own_operand_, cuts_.own_side, job.schedule) {}
+
+  void run(const Team& team) const {
+    const int64_t depth = cuts_.chunks * job_.schedule.depth;
+    for (int64_t batch = 0; batch < job_.sizes.batch; ++batch) {
+      for (int64_t first = 0; first < cuts_.shared.total; first += cuts_.shared.part) {
+        for (int64_t k = 0; k < job_.sizes.k; k += depth) {
+          const Range span = {first, cuts_.shared.size_at(first), k,
+                              std::min(depth, job_.sizes.k - k)};
+          pack_span(team, batch, span);
+          multiply_span(team, batch, span);
+        }
+      }
+    }
+  }
+
+ private:
+  float* shared_panel(int64_t chunk) const { return job_.workspace + chunk * cuts_.shared.floats; }
+
+  Range chunk_of(const Range& span, int64_t chunk, int64_t first, int64_t count) const {
+    const int64_t k = span.k + chunk * job_.schedule.depth;
+    return {first, count, k, std::min(job_.schedule.depth, job_.sizes.k - k)};
+  }
+
+  void pack_span(const Team& team, int64_t batch, const Range& span) const {
+    const int64_t chunks = ceil_div(span.depth, job_.schedule.depth);
+    team.share(chunks * ceil_div(span.count, kPiece), [&](int64_t task) {
+      const int64_t at = task / chunks * kPiece;
+      const Range piece =
+          chunk_of(span, task % chunks, span.first + at, std::min(kPiece, span.count - at));
+      shared_.pack(batch, piece, shared_panel(task % chunks) + shared_.offset(at, piece.depth));
+    });
+  }
+
+  void multiply_span(const Team& team, int64_t batch, const Range& span) const {
+    float* own_panel = shared_panel(cuts_.chunks) + team.thread() * cuts_.own.floats;
+    team.share(ceil_div(cuts_.own.total, cuts_.own.part), [&](int64_t task) {
+      const int64_t first = task * cuts_.own.part;
+      for (int64_t chunk = 0; chunk * job_.schedule.depth < span.depth; ++chunk) {
+        const Range mine = chunk_of(span, chunk, first, cuts_.own.size_at(first));
+        own_.pack(batch, mine, own_panel);
+        const Output output = job_.output_of(batch).for_chunk(mine.k);
+        job_.schedule.tile->multiply(
+            cuts_.shared_side == Side::a
+                ? PanelProduct{shared_panel(chunk), own_panel, span.count, mine.count, mine.depth,
+                               shared_.row_stride(), true, output.at(span.first, first)}
+                : PanelProduct{own_panel, shared_panel(chunk), mine.count, span.count, mine.depth,
+                               own_.row_stride(), false, output.at(first, span.first)});
+      }
+    });
+  }
+
+  const GemmJob& job_;
+  Blocking cuts_;
+  Operand shared_operand_;
+  Operand own_operand_;
+  Packer shared_;
+  Packer own_;
+};
+
+}  // namespace
+
+int64_t shared_workspace(const Schedule& schedule, const GemmSizes& sizes) {
+  const Blocking cuts(schedule, sizes);
+  return cuts.chunks * cuts.shared.floats + sizes.threads * cuts.own.floats;
+}
+
+void run_shared(const GemmJob& job) {
+  const SharedGemm gemm(job);
+  run_team(job.sizes.threads, [&](const Team& team) { gemm.run(team); });
+}
+
+}  // namespace narrowcast::cpu
