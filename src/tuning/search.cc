@@ -110,6 +110,7 @@ class Race {
   }
 
   void take_turn(Runner& runner, bool verify_first) {
+    double first = std::numeric_limits<double>::infinity();
     if (runner.result.status == Status::untried) {
       std::string reason;
       runner.kernel = runtime::Kernel::prepare(runner.candidate, problem_, &reason);
@@ -118,12 +119,13 @@ class Race {
       if (verify_first) verify(runner);
       if (!runner.kernel) return;
 
-      const double first = measure(runner);
+      first = measure(runner);
       if (first >= kLongestWarmUp) return runner.samples.push_back(first);
       runner.repeats = static_cast<int>(
           std::clamp(std::ceil(kShortestSample / std::max(first, 1e-9)), 1.0, kMostRepeats));
     }
-    const double seconds = measure(runner);
+    // One interrupted run must not put a good kernel out of the race.
+    const double seconds = std::min(first, measure(runner));
     runner.samples.insert(std::ranges::upper_bound(runner.samples, seconds), seconds);
   }
 

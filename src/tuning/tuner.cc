@@ -123,9 +123,10 @@ class Chooser {
       return default_kernel();
     }
     for (Choice choice = decide(); choice != kDefaults; choice = decide()) {
-      if (KernelPointer kernel = prepare(choice)) return kernel;
+      std::string reason = "it is not offered";
+      if (KernelPointer kernel = prepare(choice, reason)) return kernel;
       // The shapes that a winner declines form a bucket of their own, with its own winner.
-      explain("{} does not take this shape", choice);
+      explain("{} does not take this shape: {}", choice, reason);
       std::erase_if(candidates_, [&](const Candidate& c) { return name_of(c) == choice; });
       std::string& restriction = question_.key.restriction;
       restriction += (restriction.empty() ? "without=" : " without=") + choice;
@@ -156,9 +157,14 @@ class Chooser {
                                fmt::format(message, std::forward<Args>(args)...)));
   }
 
-  KernelPointer prepare(const Choice& choice) const {
+  KernelPointer prepare(const Choice& choice, std::string& reason) const try {
     const auto found = std::ranges::find(candidates_, choice, name_of);
-    return found == candidates_.end() ? nullptr : Kernel::prepare(*found, problem_);
+    return found == candidates_.end() ? nullptr : Kernel::prepare(*found, problem_, &reason);
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    reason = error.what();
+    return nullptr;
   }
 
   KernelPointer default_kernel() const {
