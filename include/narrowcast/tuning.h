@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "narrowcast/error.h"
 
@@ -10,6 +11,7 @@ enum class TuneMode {
   on,      ///< tune a problem that the store lacks
   cached,  ///< use the store, and never time
   off,     ///< use neither
+  record,  ///< as cached, and note each problem in the store, with its number of calls
 };
 
 /// Process-wide. Each starts from the environment variable named beside it.
@@ -19,6 +21,8 @@ struct Settings {
   std::string kernel;            ///< NARROWCAST_KERNEL: "provider", "kernel" or "provider/kernel"
   bool deterministic = false;    ///< NARROWCAST_DETERMINISTIC
   bool log = false;              ///< NARROWCAST_LOG=info
+  /// NARROWCAST_SHIPPED_STORES, separated by colons: read after `store`, and never written.
+  std::vector<std::string> shipped_stores{};
 };
 
 NARROWCAST_API Settings settings();

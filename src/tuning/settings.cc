@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <optional>
 #include <set>
+#include <sstream>
 
 #include "formats/names.h"
 #include "runtime/check.h"
@@ -17,7 +18,7 @@ namespace tuning {
 namespace {
 
 // In the order of TuneMode.
-constexpr auto kModeNames = std::to_array<std::string_view>({"on", "cached", "off"});
+constexpr auto kModeNames = std::to_array<std::string_view>({"on", "cached", "off", "record"});
 constexpr auto kSwitchNames = std::to_array<std::string_view>({"0", "1"});
 constexpr auto kLogNames = std::to_array<std::string_view>({"off", "info"});
 
@@ -45,6 +46,15 @@ int choice_of(const char* name, std::span<const std::string_view> known) {
   return static_cast<int>(found - known.begin());
 }
 
+std::vector<std::string> paths_of(const char* name) {
+  std::vector<std::string> paths;
+  std::istringstream list(variable(name));
+  for (std::string path; std::getline(list, path, ':');) {
+    if (!path.empty()) paths.push_back(path);
+  }
+  return paths;
+}
+
 // In one piece, so that the lines of threads and processes do not mix.
 void print_line(std::string_view message) {
   std::fputs(fmt::format("narrowcast: {}\n", message).c_str(), stderr);
@@ -57,7 +67,8 @@ Settings settings_from_environment() {
           .store = variable("NARROWCAST_STORE"),
           .kernel = variable("NARROWCAST_KERNEL"),
           .deterministic = choice_of("NARROWCAST_DETERMINISTIC", kSwitchNames) == 1,
-          .log = choice_of("NARROWCAST_LOG", kLogNames) == 1};
+          .log = choice_of("NARROWCAST_LOG", kLogNames) == 1,
+          .shipped_stores = paths_of("NARROWCAST_SHIPPED_STORES")};
 }
 
 uint64_t settings_generation() { return runtime::immortal<State>().generation; }
