@@ -1,5 +1,7 @@
 #include "tuning/candidates.h"
 
+#include <fmt/ranges.h>
+
 #include "formats/names.h"
 #include "runtime/check.h"
 #include "runtime/plugins.h"

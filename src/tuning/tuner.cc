@@ -1,5 +1,7 @@
 #include "tuning/tuner.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <ctime>
 #include <map>
