@@ -12,6 +12,7 @@ function(narrowcast_dependency package oldest archive)
   foreach(option IN LISTS ARGN)
     set(${option} OFF CACHE BOOL "" FORCE)
   endforeach()
+  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)  # so that the project's option() obeys the next line
   set(BUILD_SHARED_LIBS OFF)
   FetchContent_Declare(${package} URL https://github.com/${archive} SYSTEM)
   FetchContent_MakeAvailable(${package})
