@@ -1,0 +1,59 @@
+"""Calls of the native module on checked arguments, for either array library."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from narrowcast import _core
+from narrowcast._arguments import parsed
+from narrowcast._arrays import Library
+
+MOST_AXES = 8
+
+
+def folded(shape: Sequence[int], axis: int) -> tuple[tuple[int, ...], int]:
+    """Returns a shape that the native module takes, and the block axis in it.
+
+    Blocks see only their own axis and the last two, so merging the others changes no bit.
+    """
+    rank = len(shape)
+    if rank <= MOST_AXES:
+        return tuple(shape), axis
+    axis %= rank
+    cuts = sorted({0, axis, axis + 1, rank - 2, rank - 1, rank})
+    return tuple(math.prod(shape[begin:end]) for begin, end in pairwise(cuts)), cuts.index(axis)
+
+
+def quantize(
+    library: Library,
+    x: Any,
+    out: Any,
+    format: str,
+    rounding: str,
+    axis: int,
+    seed: int,
+    stream: int = 0,
+    offset: int = 0,
+) -> Any:
+    if x.ndim > MOST_AXES:
+        shape, axis = folded(x.shape, axis)
+        values = library.empty(out, shape, out.dtype)
+        quantize(library, x.reshape(shape), values, format, rounding, axis, seed, stream, offset)
+        out[...] = values.reshape(x.shape)
+        return out
+    cast = parsed(format, rounding)
+    queue = library.queue(x)
+    _core.quantize(library.export(x), library.export(out), cast, axis, seed, stream, offset, queue)
+    return out
+
+
+def operand(
+    library: Library, name: str, x: Any, format: str, rounding: str, seed: int, stream: int
+) -> _core.Operand:
+    return _core.Operand(name, library.export(x), parsed(format, rounding), seed, stream)
+
+
+def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """Each operand is a matrix or a batch of them."""
+    return (*(a[:-2] if len(a) > 2 else b[:-2]), a[-2], b[-1])

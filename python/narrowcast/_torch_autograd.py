@@ -1,0 +1,170 @@
+"""Gradients: each passes straight through the rounding.
+
+Seeds are drawn in the forward pass alone, whether or not a gradient is wanted, so that activation
+checkpointing and compilation meet the generator in the same state as a plain run does.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast import _calls, _matmul
+from narrowcast import _torch_ops as ops
+from narrowcast._arguments import Cast, check_cast
+from narrowcast._encoded import Encoded
+from narrowcast._ops import decode
+from narrowcast._recipe import Gemm
+from narrowcast._torch_arrays import TORCH
+from narrowcast._torch_ops import Seed
+
+
+def may_need_gradient(*tensors: Tensor | None) -> bool:
+    # A tensor inside vmap does not show whether the one beneath it needs a gradient.
+    return torch.is_grad_enabled() and (
+        any(x is not None and x.requires_grad for x in tensors)
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def seed_for(*casts: Cast | None, per_rank: bool = False) -> Seed:
+    for cast in casts:
+        if cast is not None and cast.is_stochastic:
+            return ops.draw_seed(per_rank)
+    return 0
+
+
+def quantize(x: Any, cast: Cast, seed: int | None, out: Any, dtype: torch.dtype) -> Tensor:
+    if out is not None and x.requires_grad and torch.is_grad_enabled():
+        raise ValueError("x requires a gradient, which out cannot carry; use torch.no_grad()")
+    key = seed_for(cast) if seed is None else seed
+    if out is None:
+        return round_both_ways(x, cast, None, key, 0, dtype)
+    if ops.is_plain(x) and ops.claim_for_writing(out):
+        _calls.quantize(TORCH, x, out, *cast, int(key))
+    else:
+        out.copy_(ops.quantize(x, cast, key, 0, dtype))
+    written: Tensor = out
+    return written
+
+
+def round_both_ways(
+    x: Tensor,
+    forward: Cast | None,
+    backward: Cast | None,
+    seed: Seed,
+    stream: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Rounds `x` on `stream`, and its gradient on the next one. None leaves either as it is."""
+    if may_need_gradient(x) and (forward is not None or backward is not None):
+        y: Tensor = _Round.apply(x, forward, backward, seed, stream, dtype)
+        return y
+    return x if forward is None else ops.quantize(x, forward, seed, stream, dtype)
+
+
+class _Round(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        x: Tensor,
+        forward: Cast | None,
+        backward: Cast | None,
+        seed: Seed,
+        stream: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        # Autograd forbids in-place changes to an input that a Function returned.
+        return x.clone() if forward is None else ops.quantize(x, forward, seed, stream, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, _, ctx.cast, ctx.seed, ctx.stream, _ = inputs
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = round_both_ways(dy, ctx.cast, None, ctx.seed, ctx.stream + 1, dy.dtype)
+        return dx, None, None, None, None, None
+
+
+def matmul(a: Any, b: Any, a_cast: Cast, b_cast: Cast, seed: int | None, dtype: Any) -> Tensor:
+    key = seed_for(a_cast, b_cast) if seed is None else seed
+    if isinstance(a, Encoded) or isinstance(b, Encoded):
+        d: Tensor = _EncodedProduct.apply(a, b, Gemm(a_cast, b_cast), int(key), dtype)
+        return d
+    if not torch.compiler.is_compiling():
+        check_cast("a_format", a_cast.format, "a_rounding", a_cast.rounding)
+        check_cast("b_format", b_cast.format, "b_rounding", b_cast.rounding)
+    return product(a, b, Gemm(a_cast, b_cast), key, 0, dtype)
+
+
+def product(a: Tensor, b: Tensor, gemm: Gemm, seed: Seed, stream: int, dtype: Any) -> Tensor:
+    if may_need_gradient(a, b):
+        # The compiler refuses one tensor as two inputs of a Function.
+        d: Tensor = _Product.apply(a, b.view_as(b), gemm, seed, stream, dtype)
+        return d
+    return run_gemm(a, b, None, gemm, seed, stream, dtype)
+
+
+def run_gemm(
+    a: Tensor, b: Tensor, bias: Tensor | None, gemm: Gemm, seed: Seed, stream: int, dtype: Any
+) -> Tensor:
+    if gemm.hadamard:
+        a, b = ops.hadamard(a, 1), ops.hadamard(b, 0)
+    return ops.gemm(a, b, bias, (gemm.a, gemm.b), seed, stream, dtype)
+
+
+def _operand_gradient(left: Tensor, right: Tensor, operand: Tensor) -> Tensor:
+    return product(left, right, Gemm(), 0, 0, torch.float32).sum_to_size(operand.shape)
+
+
+class _Product(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, gemm: Gemm, seed: Seed, stream: int, dtype: Any) -> Tensor:
+        return run_gemm(a, b, None, gemm, seed, stream, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        a, b, ctx.gemm, ctx.seed, ctx.stream, _ = inputs
+        ctx.save_for_backward(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, dd: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+
+        def rounded(x: Tensor, cast: Cast, axis: int, stream: int) -> Tensor:
+            if ctx.gemm.hadamard:  # the rounded operand lies in another basis
+                return x
+            along_k = Cast(cast.format, cast.rounding, axis)
+            return round_both_ways(x, along_k, None, ctx.seed, ctx.stream + stream, torch.float32)
+
+        da = db = None
+        if ctx.needs_input_grad[0]:
+            da = _operand_gradient(dd, rounded(b, ctx.gemm.b, -2, 1).mT, a)
+        if ctx.needs_input_grad[1]:
+            db = _operand_gradient(rounded(a, ctx.gemm.a, -1, 0).mT, dd, b)
+        return da, db, None, None, None, None
+
+
+class _EncodedProduct(torch.autograd.Function):
+    """At least one operand is encoded, so at most one has a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Any, b: Any, gemm: Gemm, seed: int, dtype: Any) -> Tensor:
+        ctx.encoded, wide = (a, b) if isinstance(a, Encoded) else (b, a)
+        ctx.wide_shape = wide.shape
+        d: Tensor = _matmul.gemm(TORCH, a, b, gemm.a, gemm.b, seed % 2**64, dtype)
+        return d
+
+    @staticmethod
+    def backward(ctx: Any, dd: Tensor) -> tuple[Tensor | None, ...]:
+        values = decode(ctx.encoded).reshape(_matmul.stacked_shape(ctx.encoded)).mT
+        is_first = ctx.needs_input_grad[0]
+        left, right = (dd, values) if is_first else (values, dd)
+        gradient = product(left, right, Gemm(), 0, 0, torch.float32).sum_to_size(ctx.wide_shape)
+        return (
+            (gradient, None, None, None, None) if is_first else (None, gradient, None, None, None)
+        )

@@ -1,0 +1,209 @@
+"""The kernels as PyTorch operators, without gradients.
+
+Going through the dispatcher costs more than rounding a small tensor, so each function here calls
+its kernel directly unless something is tracing or transforming the program.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast import _calls, _core
+from narrowcast._arguments import Cast, parsed
+from narrowcast._torch_arrays import TORCH
+
+# A traced program holds its seeds in tensors, so that each run draws new ones.
+Seed = int | Tensor
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+
+
+def is_eager() -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether a kernel may be given the tensor's memory now."""
+    return is_eager() and type(x) in _PLAIN_TYPES and torch._C._has_storage(x)
+
+
+def claim_for_writing(out: Any) -> bool:
+    """Whether a kernel may write to `out`. If so, autograd learns that its values change."""
+    if not is_plain(out) or out.is_neg():
+        return False
+    torch.autograd.graph.increment_version(out)
+    return True
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def draw_seed(per_rank: bool = False) -> Seed:
+    """Draws from PyTorch's generator. `per_rank` parts ranks that were seeded alike."""
+    if is_eager():
+        return _draw(per_rank)
+    seed: Tensor = torch.ops.narrowcast.seed(per_rank, device=_CPU)
+    return seed
+
+
+def quantize(x: Tensor, cast: Cast, seed: Seed, stream: int, dtype: torch.dtype) -> Tensor:
+    if is_plain(x):
+        return _quantize(x, *cast, seed, stream, 0, dtype)
+    y: Tensor = torch.ops.narrowcast.quantize(x, *cast, _as_tensor(seed), stream, 0, dtype)
+    return y
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    casts: tuple[Cast, Cast],
+    seed: Seed,
+    stream: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Operands are matrices or batches of them. `a` takes `stream`, and `b` the next one."""
+    words = (casts[0].format, casts[0].rounding, casts[1].format, casts[1].rounding)
+    if is_plain(a) and is_plain(b) and (bias is None or is_plain(bias)):
+        return _gemm(a, b, bias, *words, seed, stream, dtype)
+    d: Tensor = torch.ops.narrowcast.gemm(a, b, bias, *words, _as_tensor(seed), stream, dtype)
+    return d
+
+
+def hadamard(x: Tensor, axis: int) -> Tensor:
+    """The recipes' transform of a matrix, in float32."""
+    if x.stride(0) < x.stride(1):  # transforming the stored matrix saves a transposition
+        return hadamard(x.T, 1 - axis).T
+    y: Tensor = _hadamard(x, axis) if is_plain(x) else torch.ops.narrowcast.hadamard(x, axis)
+    return y
+
+
+def _as_tensor(seed: Seed) -> Tensor:
+    if isinstance(seed, Tensor):
+        return seed
+    signed = seed - 2**64 if seed >= 2**63 else seed
+    return torch.full((), signed, dtype=torch.int64, device="cpu")
+
+
+def _draw(per_rank: bool) -> int:
+    rank = torch.distributed.get_rank() if per_rank and is_distributed() else 0
+    return (TORCH.draw_seed() + rank * _GOLDEN_RATIO) % 2**64
+
+
+def _seed(per_rank: bool, *, device: torch.device) -> Tensor:
+    # The samples of a vmap share the seed and differ in their offsets, so its rules do not apply.
+    with torch._C._DisableFuncTorch():
+        return _as_tensor(_draw(per_rank))
+
+
+def _quantize(
+    x: Tensor,
+    format: str,
+    rounding: str,
+    axis: int,
+    seed: Seed,
+    stream: int,
+    offset: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = TORCH.empty(x, x.shape, dtype)
+    _calls.quantize(TORCH, x, out, format, rounding, axis, int(seed) % 2**64, stream, offset)
+    return out
+
+
+def _fake_quantize(x: Tensor, format: str, rounding: str, *rest: Any) -> Tensor:
+    parsed(format, rounding)
+    return x.new_empty(x.shape, dtype=rest[-1])
+
+
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    a_format: str,
+    a_rounding: str,
+    b_format: str,
+    b_rounding: str,
+    seed: Seed,
+    stream: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    key = int(seed) % 2**64
+    left = _calls.operand(TORCH, "a", a, a_format, a_rounding, key, stream)
+    right = _calls.operand(TORCH, "b", b, b_format, b_rounding, key, stream + 1)
+    out = TORCH.empty(a, _calls.product_shape(a.shape, b.shape), dtype)
+    addend = None if bias is None else TORCH.export(bias.float())
+    _core.gemm(left, right, addend, TORCH.export(out), TORCH.queue(out))
+    return out
+
+
+def _fake_gemm(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    return a.new_empty(_calls.product_shape(a.shape, b.shape), dtype=rest[-1])
+
+
+def _hadamard(x: Tensor, axis: int) -> Tensor:
+    out = TORCH.empty(x, x.shape, torch.float32)
+    if x.dtype != torch.float32 or not x.is_contiguous():
+        x = _calls.quantize(TORCH, x, out, "fp32", "nearest", -1, 0)
+    _core.hadamard(TORCH.export(x), TORCH.export(out), axis, TORCH.queue(out))
+    return out
+
+
+def _fake_hadamard(x: Tensor, axis: int) -> Tensor:
+    return x.new_empty(x.shape, dtype=torch.float32)
+
+
+def _map_samples(name: str, info: Any, axes: tuple[int | None, ...], *args: Any) -> Any:
+    """The vmap rule: blocks never span samples, and samples never share random bits."""
+    results = []
+    for index in range(info.batch_size):
+        sample = [x if d is None else x.select(d, index) for x, d in zip(args, axes, strict=True)]
+        if name == "quantize":
+            sample[-2] = (sample[-2] * info.batch_size) + index * sample[0].numel()
+        elif name == "gemm":
+            sample[-3] = sample[-3] * info.batch_size + index
+        results.append(getattr(torch.ops.narrowcast, name)(*sample))
+    return torch.stack(results), 0
+
+
+_LIBRARY = torch.library.Library("narrowcast", "DEF")
+
+
+def _register(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+    name = schema.partition("(")[0]
+    # The tag keeps compilers from merging draws, and makes checkpointing replay them.
+    random = (torch.Tag.nondeterministic_seeded,) if name == "seed" else ()
+    _LIBRARY.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag, *random))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"narrowcast::{name}", fake, lib=_LIBRARY)
+    if not random:
+        rule = functools.partial(_map_samples, name)
+        torch.library.register_vmap(f"narrowcast::{name}", rule, lib=_LIBRARY)
+
+
+# `device` tells a compiled checkpoint which generator to save.
+_register("seed(bool per_rank, *, Device device)", _seed, lambda *_, device: _as_tensor(0))
+_register(
+    "quantize(Tensor x, str format, str rounding, int axis, Tensor seed, int stream, int offset,"
+    " ScalarType dtype)",
+    _quantize,
+    _fake_quantize,
+)
+_register(
+    "gemm(Tensor a, Tensor b, Tensor? bias, str a_format, str a_rounding, str b_format,"
+    " str b_rounding, Tensor seed, int stream, ScalarType dtype)",
+    _gemm,
+    _fake_gemm,
+)
+_register("hadamard(Tensor x, int axis)", _hadamard, _fake_hadamard)
