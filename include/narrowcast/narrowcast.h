@@ -7,3 +7,4 @@
 #include "narrowcast/ops.h"
 #include "narrowcast/tensor.h"
 #include "narrowcast/tuning.h"
+#include "narrowcast/user_kernel.h"
