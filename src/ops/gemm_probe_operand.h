@@ -52,6 +52,8 @@ class ProbeOperand {
                const Stream& stream);
 
   void place_in(GemmTensors& tensors) const;
+  // The values or codes, without their scales.
+  const tuning::Scratch& bulk() const { return parts_[0]; }
   const nc_cast& cast() const { return cast_; }
   int64_t batches() const { return rounded_.shape[0]; }
   int64_t lines() const { return rounded_.shape[line_axis()]; }

@@ -4,12 +4,19 @@
 
 #include "formats/scaling.h"
 #include "ops/gemm_probe.h"
+#include "runtime/plugins.h"
 
 namespace narrowcast::ops {
 namespace {
 
 using runtime::Kernel;
 using Fault = std::optional<std::string>;
+
+// In a model A was just written and is warm, while the weights in B were last read a step ago. So
+// timed runs take turns on copies of B, enough to overflow the last-level cache within these
+// limits.
+constexpr size_t kMostSpares = 15;
+constexpr size_t kMostSpareBytes = size_t{128} << 20;
 
 // All probes of one shape.
 class Examination {
@@ -35,18 +42,24 @@ class Examination {
   }
 
   // With the caller's scalars, since a kernel may have a fast path for them.
-  void run_on_random_data(const Kernel& kernel) const {
-    run(kernel, random_a_.inputs().a, random_b_.inputs().b, gemm_params(problem_));
+  void run_on_random_data(const Kernel& kernel, const tuning::Scratch& b) const {
+    GemmTensors tensors = tensors_of(random_a_.inputs().a, random_b_.inputs().b);
+    tensors[NC_GEMM_B] = b.on_device();
+    run(kernel, tensors, gemm_params(problem_));
   }
+  const tuning::Scratch& random_b() const { return random_b_.inputs().b.bulk(); }
 
  private:
-  void run(const Kernel& kernel, const ProbeOperand& a, const ProbeOperand& b,
-           const nc_gemm_params& params) const {
+  GemmTensors tensors_of(const ProbeOperand& a, const ProbeOperand& b) const {
     GemmTensors tensors;
     a.place_in(tensors);
     b.place_in(tensors);
     output_.place_in(tensors);
     if (offsets_) tensors[NC_GEMM_OFFSETS] = offsets_.description();
+    return tensors;
+  }
+
+  void run(const Kernel& kernel, const GemmTensors& tensors, const nc_gemm_params& params) const {
     nc_problem problem = problem_;
     problem.tensors = tensors.data();
     problem.params = &params;
@@ -57,7 +70,7 @@ class Examination {
   Fault apply(const Probe& probe, const Kernel& kernel) {
     stream_.synchronize();
     output_.reset();
-    run(kernel, probe.inputs().a, probe.inputs().b, probe.inputs().params);
+    run(kernel, tensors_of(probe.inputs().a, probe.inputs().b), probe.inputs().params);
     output_.fetch();
     if (Fault fault = probe.find_fault(output_)) return fault;
     return output_.has_stray_writes() ? Fault("it writes outside D") : std::nullopt;
@@ -118,7 +131,13 @@ class RaggedCorner {
 class GemmTrial : public tuning::Trial {
  public:
   GemmTrial(const nc_problem& problem, const Stream& stream)
-      : corner_(problem), on_corner_(corner_.problem(), stream), on_whole_(problem, stream) {}
+      : corner_(problem), on_corner_(corner_.problem(), stream), on_whole_(problem, stream) {
+    const size_t bytes = on_whole_.random_b().bytes().size();
+    const size_t wanted =
+        std::min(runtime::state_of(stream.device()).info.cache_bytes, kMostSpareBytes);
+    spare_b_.resize(std::min(wanted / bytes, kMostSpares));
+    for (tuning::Scratch& spare : spare_b_) spare = on_whole_.random_b().clone();
+  }
 
   Fault find_fault(const Kernel& kernel) override {
     // The cheap one first. A kernel may decline ragged shapes, and then never meets them.
@@ -130,12 +149,17 @@ class GemmTrial : public tuning::Trial {
     return on_whole_.find_fault(kernel);
   }
 
-  void run(const Kernel& kernel) override { on_whole_.run_on_random_data(kernel); }
+  void run(const Kernel& kernel) override {
+    turn_ = (turn_ + 1) % (spare_b_.size() + 1);
+    on_whole_.run_on_random_data(kernel, turn_ == 0 ? on_whole_.random_b() : spare_b_[turn_ - 1]);
+  }
 
  private:
   RaggedCorner corner_;
   Examination on_corner_;
   Examination on_whole_;
+  std::vector<tuning::Scratch> spare_b_;
+  size_t turn_ = 0;
 };
 
 double examination_bytes(const nc_problem& problem) {
@@ -152,7 +176,10 @@ double examination_bytes(const nc_problem& problem) {
 }  // namespace
 
 double gemm_scratch_bytes(const nc_problem& problem) {
-  return examination_bytes(problem) + examination_bytes(RaggedCorner(problem).problem());
+  const GemmSide b(problem, NC_GEMM_B);
+  const double spares = std::min<double>(
+      kMostSpares * tuning::Scratch::bytes_needed(b.parts[0], b.bits[0]), kMostSpareBytes);
+  return examination_bytes(problem) + examination_bytes(RaggedCorner(problem).problem()) + spares;
 }
 
 std::unique_ptr<tuning::Trial> make_gemm_trial(const nc_problem& problem, const Stream& stream) {

@@ -35,7 +35,7 @@ double Scratch::bytes_needed(const nc_tensor& layout, int bits) {
 }
 
 Scratch::Scratch(const nc_tensor& layout, int bits, uint8_t fill, const Stream& stream)
-    : stream_(stream), on_host_(layout), on_device_(layout) {
+    : stream_(stream), bits_(bits), on_host_(layout), on_device_(layout) {
   if (layout.dtype == NC_ABSENT) return;
   const runtime::Reach reach = runtime::reach_of(layout);
   const int64_t guard = guard_bytes(layout, bits);
@@ -57,6 +57,13 @@ Scratch::Scratch(const nc_tensor& layout, int bits, uint8_t fill, const Stream& 
   std::memset(bytes_.data(), fill, size);
   on_host_.data = bytes_.data() + origin;
   on_device_.data = static_cast<uint8_t*>(memory) + origin;
+}
+
+Scratch Scratch::clone() const {
+  Scratch twin(on_host_, bits_, 0, stream_);
+  std::ranges::copy(bytes_, twin.bytes_.begin());
+  twin.upload();
+  return twin;
 }
 
 void Scratch::upload() const { copy(memory_.get(), bytes_.data(), NC_HOST_TO_DEVICE); }

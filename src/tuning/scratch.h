@@ -21,6 +21,9 @@ class Scratch {
   Scratch(const nc_tensor& layout, int bits, uint8_t fill, const Stream& stream);
   static double bytes_needed(const nc_tensor& layout, int bits);
 
+  // The same bytes at another address.
+  Scratch clone() const;
+
   const nc_tensor& on_host() const { return on_host_; }
   const nc_tensor& on_device() const { return on_device_; }
   // On the host: everything, and the guards alone.
@@ -39,6 +42,7 @@ class Scratch {
   std::shared_ptr<void> memory_;
   std::unique_ptr<std::vector<uint8_t>> mirror_;
   std::span<uint8_t> bytes_;
+  int bits_ = 0;
   size_t front_ = 0;
   size_t back_ = 0;
   nc_tensor on_host_{};

@@ -36,6 +36,7 @@ nc_status answer(Value* target, Value value) {
 
 nc_status describe(int32_t /*device*/, nc_device_info* info, nc_error* /*error*/) {
   info->memory_bytes = uint64_t{1} << 30;
+  info->cache_bytes = 1 << 20;
   std::snprintf(info->model, NC_TEXT_SIZE, "Mock One");
   return NC_OK;
 }
