@@ -1,0 +1,169 @@
+// The model's gradients, in fp32 and under each recipe.
+#include <algorithm>
+#include <array>
+
+#include "support/random.h"
+#include "train/plain_model.h"
+
+namespace narrowcast::testing {
+namespace {
+
+using train::Parameters;
+using train::Recipe;
+
+// No built-in recipe transforms the first two GEMMs, or tells all six operands apart.
+constexpr const char* kEveryOption = R"yaml(
+default: {rounding: stochastic, hadamard: true}
+forward: {input: mxfp6_e2m3, weight: mxint8}
+input_gradient: {gradient: mxfp6_e3m2, weight: "bfp(wl=6,block=8)"}
+weight_gradient: {gradient: bf16, input: e4m3fn}
+)yaml";
+
+std::vector<Recipe> narrow_recipes() {
+  std::vector<Recipe> recipes = {train::parse_recipe(kEveryOption)};
+  for (const std::string_view name : train::recipe_names()) {
+    if (name != "fp32") recipes.push_back(train::load_recipe(name));
+  }
+  return recipes;
+}
+
+// Multiples of 2^-12, whose Hadamard transform is exact in fp32.
+Tensor random_tensor(Random& random, int64_t rows, int64_t cols) {
+  std::vector<float> values(rows * cols);
+  for (float& value : values) {
+    value = static_cast<float>(random.between(-4096, 4096) * random.between(1, 9)) / 4096;
+  }
+  Tensor tensor = Tensor::empty({rows, cols});
+  tensor.copy_from_host(values.data(), Stream());
+  return tensor;
+}
+
+// On the same inputs, only the order of the fp32 sums sets the two apart.
+TEST(Linear, EachRecipeMatchesItsPlainRenderingAndDiffersFromFp32) {
+  Random random(1);
+  // Every axis has a whole block of 128 and a ragged one.
+  const Tensor x = random_tensor(random, 139, 133);
+  const Tensor weight = random_tensor(random, 150, 133);
+  const Tensor dy = random_tensor(random, 139, 150);
+  const auto plain = [&](const Recipe* recipe) {
+    const PlainLinear layer = {recipe, 77, 5};
+    return std::array{layer.forward(read(x), read(weight)),
+                      layer.input_gradient(read(dy), read(weight)),
+                      layer.weight_gradient(read(dy), read(x))};
+  };
+  const auto unrounded = plain(nullptr);
+  for (const Recipe& recipe : narrow_recipes()) {
+    const std::array got = {Tensor::empty(dy.shape()), Tensor::empty(x.shape()),
+                            Tensor::empty(weight.shape())};
+    const train::Linear layer(recipe, 77, 5);
+    layer.forward(x, weight, {}, got[0]);
+    layer.input_gradient(dy, weight, got[1]);
+    layer.weight_gradient(dy, x, got[2]);
+    const auto wanted = plain(&recipe);
+    for (size_t i = 0; i < got.size(); ++i) {
+      SCOPED_TRACE(recipe.name + ", GEMM " + std::to_string(i));
+      EXPECT_LT(distance(read(got[i]), wanted[i]), 1e-6);
+      EXPECT_GT(distance(read(got[i]), unrounded[i]), 1e-3);
+      EXPECT_LT(distance(read(got[i]), unrounded[i]), 0.25);
+    }
+  }
+}
+
+class Model : public ::testing::Test {
+ protected:
+  Model() {
+    // Far from the initial values, where gains of 1 and biases of 0 would hide faults.
+    std::vector<float> values(weights.flat().count());
+    for (size_t i = 0; i < values.size(); ++i) {
+      const bool is_matrix = static_cast<int64_t>(i) < weights.matrix_count();
+      values[i] = static_cast<float>(random.real() * (is_matrix ? 0.3 : 1));
+    }
+    weights.flat().copy_from_host(values.data(), Stream());
+    for (int64_t i = 0; i < shape.tokens(); ++i) {
+      batch.inputs.push_back(random.between(0, 12));
+      batch.targets.push_back(random.between(0, 12));
+    }
+  }
+
+  NamedMatrices gradients_of(const Recipe& recipe, uint64_t seed = 9, uint64_t pass = 3) {
+    train::Transformer model(config, shape, recipe, seed, Stream());
+    const Parameters gradients(config, Stream());
+    // An earlier pass must leave nothing behind.
+    model.losses_and_gradients(weights, {batch.targets, batch.inputs}, 0, gradients);
+    const std::vector<float> losses = model.losses_and_gradients(weights, batch, pass, gradients);
+    EXPECT_EQ(losses, model.losses(weights, batch, pass));
+    loss = 0;
+    for (const float token_loss : losses) loss += token_loss / static_cast<double>(losses.size());
+    return read(gradients);
+  }
+
+  const train::ModelConfig config = {
+      .layers = 2, .width = 18, .heads = 2, .vocabulary = 13, .positions = 11};
+  const train::BatchShape shape = {2, 9};
+  Random random{2};
+  Parameters weights{config, Stream()};
+  train::Batch batch;
+  double loss = 0;
+};
+
+TEST_F(Model, Fp32GradientsMatchFiniteDifferences) {
+  const PlainModel plain = {config, shape};
+  const NamedMatrices gradients = gradients_of(Recipe());
+  EXPECT_NEAR(loss, plain.loss(read(weights), batch), 2e-6);
+  ASSERT_EQ(gradients.size(), 4 + 12 * config.layers);
+  for (const auto& [name, gradient] : gradients) {
+    // Along a random direction, an error in any element shows.
+    for (int trial = 0; trial < 2; ++trial) {
+      constexpr double kStep = 1e-6;
+      NamedMatrices ahead = read(weights);
+      NamedMatrices behind = ahead;
+      double slope = 0;
+      for (size_t i = 0; i < gradient.values.size(); ++i) {
+        const double direction = random.real();
+        ahead[name].values[i] += kStep * direction;
+        behind[name].values[i] -= kStep * direction;
+        slope += gradient.values[i] * direction;
+      }
+      EXPECT_NEAR(slope, (plain.loss(ahead, batch) - plain.loss(behind, batch)) / (2 * kStep),
+                  1e-5 * ops::reference::norm(gradient))
+          << name;
+    }
+  }
+}
+
+// An activation that lies within an fp32 error of a rounding boundary may round the other way in
+// fp64, and the difference then spreads. That is rare, so most batches must agree closely.
+TEST_F(Model, EachRecipeMatchesItsPlainRenderingAndDiffersFromFp32) {
+  constexpr int kBatches = 5;
+  for (const Recipe& recipe : narrow_recipes()) {
+    SCOPED_TRACE(recipe.name);
+    std::vector<double> errors;
+    for (int i = 0; i < kBatches; ++i) {
+      for (int32_t& token : batch.inputs) token = random.between(0, 12);
+      const NamedMatrices fp32 = gradients_of(Recipe());
+      NamedMatrices wanted;
+      PlainModel{config, shape, &recipe, 9, 3}.loss(read(weights), batch, &wanted);
+      double error = 0;
+      for (const auto& [name, gradient] : gradients_of(recipe)) {
+        error = std::max(error, distance(gradient, wanted.at(name)));
+        EXPECT_GT(distance(gradient, fp32.at(name)), 1e-4) << name;
+      }
+      errors.push_back(error);
+    }
+    std::ranges::sort(errors);
+    EXPECT_LT(errors[kBatches / 2], 1e-5) << ::testing::PrintToString(errors);
+  }
+}
+
+TEST_F(Model, StochasticRoundingFollowsTheSeedAndThePass) {
+  const Recipe recipe = train::load_recipe("nvfp4");
+  const auto gradient = [&](uint64_t seed, uint64_t pass) {
+    return gradients_of(recipe, seed, pass).at("h.1.mlp.c_proj.weight").values;
+  };
+  EXPECT_EQ(gradient(1, 1), gradient(1, 1));
+  EXPECT_NE(gradient(1, 1), gradient(2, 1));
+  EXPECT_NE(gradient(1, 1), gradient(1, 2));
+}
+
+}  // namespace
+}  // namespace narrowcast::testing
