@@ -8,6 +8,7 @@
 #include <charconv>
 #include <filesystem>
 #include <map>
+#include <sstream>
 
 #include "formats/names.h"
 #include "runtime/check.h"
@@ -64,12 +65,35 @@ bool has_control_character(std::string_view text) {
   return std::ranges::any_of(text, [](unsigned char c) { return c < 0x20 || c == 0x7f; });
 }
 
+// yaml-cpp knows neither lone carriage returns nor the no-break spaces of text from a web page.
+std::string with_plain_spacing(std::string_view yaml) {
+  if (yaml.find('\0') != std::string_view::npos) return std::string(yaml);  // UTF-16 or UTF-32
+  std::string text;
+  for (size_t i = 0; i < yaml.size(); ++i) {
+    const std::string_view pair = yaml.substr(i, 2);
+    if (pair == "\r\n" || pair == "\xC2\xA0") {
+      text += pair == "\r\n" ? '\n' : ' ';
+      ++i;
+    } else {
+      text += yaml[i] == '\r' ? '\n' : yaml[i];
+    }
+  }
+  return text;
+}
+
+std::string line_of(const std::string& text, int index) {
+  std::istringstream lines(text);
+  std::string line;
+  for (int i = 0; i <= index; ++i) std::getline(lines, line);
+  return line;
+}
+
 class Reader {
  public:
   explicit Reader(std::string_view origin) : origin_(origin) {}
 
   Recipe read(std::string_view yaml) const {
-    const Entry root = document(yaml);
+    const Entry root = document(with_plain_spacing(yaml));
     check_version(root);
     const Entries top = entries(
         root, {"version", "name", "default", kGemms[0].gemm, kGemms[1].gemm, kGemms[2].gemm});
@@ -92,14 +116,15 @@ class Reader {
          fmt::format("{} is {}; it must be {}", entry.key, described(entry.value), what));
   }
 
-  Entry document(std::string_view yaml) const {
+  Entry document(const std::string& yaml) const {
     std::vector<YAML::Node> documents;
     try {
-      documents = YAML::LoadAll(std::string(yaml));
+      documents = YAML::LoadAll(yaml);
     } catch (const YAML::Exception& error) {
-      const bool has_tab = yaml.find("\n\t") != std::string_view::npos;
+      const std::string line = line_of(yaml, error.mark.line);
       fail(error.mark,
-           "this is not valid YAML: " + error.msg + (has_tab ? "; indent with spaces" : ""));
+           fmt::format("{} is not valid YAML: {}{}", line.empty() ? "this" : quote(line), error.msg,
+                       line.starts_with('	') ? "; indent with spaces" : ""));
     }
     std::erase_if(documents, [](const YAML::Node& node) { return node.IsNull(); });
     if (documents.empty()) {
