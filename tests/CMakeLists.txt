@@ -23,6 +23,7 @@ narrowcast_test(tuning nc_ops SQLite::SQLite3 OpenMP::OpenMP_CXX)
 narrowcast_test(network nc_ops nc_cpu)
 narrowcast_test(train nc_train OpenMP::OpenMP_CXX)
 narrowcast_test(cli nc_cli)
+include(providers/providers.cmake)
 
 # Plug-in files, good and bad. The last exports its entry point under another name.
 set(plugin_folder ${CMAKE_CURRENT_BINARY_DIR}/plugins)

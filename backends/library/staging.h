@@ -1,0 +1,40 @@
+// The passes before and after a library's fp32 product.
+#pragma once
+
+#include "library/library.h"
+
+namespace narrowcast::library {
+
+// Where the library finds A or B: in the tensor, or rounded, decoded or copied into workspace.
+// Made for a whole problem, it serves each of its groups too.
+class Input {
+ public:
+  // `slot` is NC_GEMM_A or NC_GEMM_B.
+  Input(const nc_problem& problem, int slot);
+
+  int64_t workspace_floats(const nc_problem& gemm) const;
+  MatrixLayout layout(const nc_problem& gemm) const;
+  // Returns the fp32 values, after writing them to `workspace` if they go there.
+  nc_tensor stage(const nc_problem& gemm, float* workspace) const;
+
+ private:
+  int slot_;
+  bool is_staged_;
+  bool is_transposed_;
+};
+
+// Where the library leaves A * B: in D, or in workspace.
+class Sums {
+ public:
+  explicit Sums(const nc_problem& problem);
+
+  int64_t workspace_floats(const nc_problem& gemm) const;
+  nc_tensor place(const nc_problem& gemm, float* workspace) const;
+  // Makes D of them: alpha, the addends and D's type.
+  void finish(const nc_problem& gemm, const nc_tensor& sums) const;
+
+ private:
+  bool is_staged_;
+};
+
+}  // namespace narrowcast::library
