@@ -15,6 +15,7 @@ struct Key {
   std::string op;
   std::string problem;      // the op's text for a bucket of problems
   std::string restriction;  // what narrowed the candidates; empty if nothing did
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the generated code.
   auto operator<=>(const Key&) const = default;
 };
 
@@ -23,6 +24,7 @@ struct Setup {
   std::string device;  // the model
   int parallelism = 0;
   std::vector<std::string> providers;  // "name version" of each that was asked, sorted
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the generated code.
   auto operator<=>(const Setup&) const = default;
 };
 

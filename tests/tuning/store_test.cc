@@ -53,7 +53,7 @@ class Store : public TuningTest {
   // Tunes two problems, and returns the only line on standard error.
   std::string warning_while_tuning() {
     restart();
-    const std::string errors = errors_of([] {
+    std::string errors = errors_of([] {
       EXPECT_EQ(Problem{.m = 1}.run(), "mock/fast");
       EXPECT_EQ(Problem{.m = 2}.run(), "mock/fast");
     });
