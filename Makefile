@@ -11,7 +11,7 @@ CONFIGURE := cmake --preset release --log-level=WARNING -DNARROWCAST_WERROR=$(NA
 build:
 	@$(INSTALL_PACKAGES) build
 	$(CONFIGURE)
-	cmake --build --preset release --target narrowcast_program narrowcast
+	cmake --build --preset release --target narrowcast_program libnarrowcast.so
 
 run: build
 	build/bin/narrowcast train --recipe fp32,mxfp8 --out build/run
