@@ -4,8 +4,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
+#include <span>
 #include <sstream>
 #include <vector>
 
@@ -73,8 +75,9 @@ template <class T, class Input = T>
   if (got.empty() || std::memcmp(got.data(), wanted.data(), got.size() * sizeof(T)) == 0) {
     return ::testing::AssertionSuccess();
   }
-  size_t i = 0;
-  while (std::memcmp(static_cast<const void*>(&got[i]), &wanted[i], sizeof(T)) == 0) ++i;
+  const auto bytes = std::as_bytes(std::span(got));
+  const auto first = std::ranges::mismatch(bytes, std::as_bytes(std::span(wanted))).in1;
+  const size_t i = (first - bytes.begin()) / sizeof(T);
   std::ostringstream text;
   text << std::hexfloat << "element " << i << " is " << +got[i] << ", not " << +wanted[i];
   if (i < inputs.size()) text << ", for the input " << +inputs[i];
