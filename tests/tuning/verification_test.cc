@@ -41,6 +41,7 @@ class Verification : public TuningTest {
     restart();
     try {
       problem.run();
+      EXPECT_GT(mock().events, 0) << "the kernel ran without a search";
       return ::testing::AssertionSuccess();
     } catch (const InvalidArgument&) {
       throw;
