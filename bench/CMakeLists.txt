@@ -3,3 +3,15 @@ pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
 
 add_executable(narrowcast_bench compare.cc)
 target_link_libraries(narrowcast_bench PRIVATE nc_ops OpenMP::OpenMP_CXX PkgConfig::openblas)
+
+add_executable(narrowcast_bench_tuning tuning.cc)
+target_link_libraries(narrowcast_bench_tuning PRIVATE nc_ops OpenMP::OpenMP_CXX)
+add_dependencies(narrowcast_bench_tuning narrowcast_plugins)
+
+if(TARGET onednn_plugin)
+  add_executable(narrowcast_bench_grouped grouped.cc)
+  target_include_directories(narrowcast_bench_grouped SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
+  target_link_libraries(narrowcast_bench_grouped PRIVATE
+    nc_ops OpenMP::OpenMP_CXX PkgConfig::openblas ${ONEDNN_LIBRARY})
+  add_dependencies(narrowcast_bench_grouped narrowcast_plugins)
+endif()
