@@ -109,6 +109,7 @@ struct Tables {
 const nc_plugin* plugin_for(Library (*open)(), nc_error* error) noexcept {
   const nc_plugin* plugin = nullptr;
   guarded(error, [&] {
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): `guarded` catches it
     static const auto* const tables = new Tables{open()};
     plugin = &tables->plugin;
   });

@@ -13,6 +13,7 @@
 namespace narrowcast::library {
 namespace {
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is declared
 #define NC_DNNL(name) decltype(&dnnl_##name) name = NC_FIND(file, dnnl_##name)
 struct Api {
   SharedObject file{NARROWCAST_LIBRARY_FILE, "dnnl_version"};
