@@ -1,5 +1,6 @@
 """PyTorch's side of `_arrays.Library`."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,12 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from narrowcast import _core
+from narrowcast._arguments import Cast, parsed
 from narrowcast._arrays import WIDE_TYPES
+from narrowcast._calls import MOST_AXES
 
 _WIDE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PER_THREAD = threading.local()
 _HUGE_PAGES_FROM = 4 << 20
 
 # PyTorch's types for the codes of our formats; older releases lack some.
@@ -81,7 +85,7 @@ class Torch:
 
     def draw_seed(self) -> int:
         # From the CPU's generator on every device, so that no GPU is waited for.
-        return int(torch.randint(2**63 - 1, (), device="cpu"))
+        return int(_new_scalar().random_().item())
 
     def as_bytes(self, x: Tensor) -> Tensor:
         x = torch.atleast_1d(x.detach())
@@ -95,3 +99,35 @@ class Torch:
 
 
 TORCH = Torch()
+
+
+def quantize_small(x: Tensor, cast: Cast) -> Tensor | None:
+    """A short cut for a plain tensor whose rounding costs less than the general path's calls.
+
+    Returns None for any other. The bits, and the draw of a seed, are those of the general path.
+    """
+    if not (
+        x.nbytes < _HUGE_PAGES_FROM
+        and x.is_cpu
+        and x.is_contiguous()
+        and x.ndim <= MOST_AXES
+        and not (x.storage_offset() or x.is_neg())
+    ):
+        return None
+    format, rounding, axis = cast
+    seed = _draw_into_scratch() if rounding == "stochastic" else 0
+    out = torch.empty_like(x)
+    _core.quantize(to_dlpack(x), to_dlpack(out), parsed(format, rounding), axis, seed, 0, 0, 0)
+    return out
+
+
+def _new_scalar() -> Tensor:
+    return torch.empty((), dtype=torch.int64, device="cpu")
+
+
+def _draw_into_scratch() -> int:
+    """`draw_seed` without its allocation, which takes longer than the draw."""
+    if not hasattr(_PER_THREAD, "scalar"):
+        with torch.inference_mode(False):
+            _PER_THREAD.scalar = _new_scalar()
+    return int(_PER_THREAD.scalar.random_().item())

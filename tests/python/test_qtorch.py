@@ -76,6 +76,13 @@ def test_plain_functions_are_stochastic_contiguous_and_without_gradient(function
     assert y.mean().item() == pytest.approx(1.3, abs=0.0025)  # five standard deviations
 
 
+def test_random_bits_do_not_depend_on_the_layout():
+    x, state = torch.randn(9, 7).T, torch.get_rng_state()
+    strided = block_quantize(x, 4, 0)
+    torch.set_rng_state(state)
+    assert_same_bits(block_quantize(x.contiguous(), 4, 0), strided)
+
+
 def test_a_quantizer_reads_its_number_at_each_call():
     number, x = FixedPoint(8, 1), torch.tensor([0.3], requires_grad=True)
     module = Quantizer(number, number, **NEAREST).eval()

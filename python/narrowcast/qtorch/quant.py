@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from narrowcast import _torch_ops as ops
 from narrowcast._arguments import Cast
-from narrowcast._torch_arrays import TORCH
+from narrowcast._torch_arrays import TORCH, quantize_small
 from narrowcast._torch_autograd import may_need_gradient, round_both_ways, seed_for
 from narrowcast.qtorch import _casts
 from narrowcast.qtorch._errors import BadType, BadValue
@@ -104,6 +104,8 @@ def _check_tensor(x: Tensor) -> None:
 
 
 def _rounded(x: Tensor, cast: Cast) -> Tensor:
+    if ops.is_plain(x) and (y := quantize_small(x, cast)) is not None:
+        return y
     return ops.quantize(x.detach(), cast, seed_for(cast), 0, x.dtype)
 
 
