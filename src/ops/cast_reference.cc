@@ -1,6 +1,8 @@
 #include "ops/cast_reference.h"
 
+#include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <vector>
 
 #include "formats/philox.h"
@@ -14,13 +16,25 @@ using namespace formats;  // NOLINT(google-build-using-namespace): this file is 
 
 using Position = std::array<int64_t, NC_MAX_RANK>;
 
-// Calls `body(position, index)` in row-major order.
+// Calls `body(position, index)` with each row-major index. It walks in the order of the tensor's
+// memory, since the tuner runs this on whole transposed matrices.
 template <class Body>
 void for_each_element(const nc_tensor& tensor, const Body& body) {
+  Position index_steps{};
+  std::vector<int> inner_first;
+  for (int64_t axis = tensor.rank, step = 1; axis-- > 0; step *= tensor.shape[axis]) {
+    index_steps[axis] = step;
+    inner_first.push_back(static_cast<int>(axis));
+  }
+  std::ranges::stable_sort(inner_first, {},
+                           [&](int axis) { return std::abs(tensor.strides[axis]); });
   Position position{};
-  for (int64_t index = 0, count = element_count(tensor); index < count; ++index) {
+  for (int64_t index = 0, left = element_count(tensor); left > 0; --left) {
     body(position, index);
-    for (int axis = tensor.rank; axis-- > 0 && ++position[axis] == tensor.shape[axis];) {
+    for (const int axis : inner_first) {
+      index += index_steps[axis];
+      if (++position[axis] < tensor.shape[axis]) break;
+      index -= index_steps[axis] * tensor.shape[axis];
       position[axis] = 0;
     }
   }
@@ -48,11 +62,14 @@ class Blocks {
     }
   }
 
-  Position holding(Position position) const {
+  // The offset, in a tensor of one number per block, of the block that holds an element.
+  int64_t offset_in(const nc_tensor& per_block, const Position& position) const {
+    int64_t offset = 0;
     for (int axis = 0; axis < grid.rank; ++axis) {
-      if (extents_[axis] > 1) position[axis] /= extents_[axis];
+      const int64_t block = extents_[axis] > 1 ? position[axis] / extents_[axis] : position[axis];
+      offset += block * per_block.strides[axis];
     }
-    return position;
+    return offset;
   }
 
   nc_tensor grid{};  // the blocks, numbered row-major
@@ -75,7 +92,7 @@ class Rounded {
     std::vector<double> maxima(blocks.count);
     double tensor_amax = 0;
     for_each_element(x, [&](const Position& position, int64_t) {
-      double& amax = maxima[offset_of(blocks.grid, blocks.holding(position))];
+      double& amax = maxima[blocks.offset_in(blocks.grid, position)];
       amax = larger_size(amax, load(x, position));
       tensor_amax = larger_size(tensor_amax, amax);
     });
@@ -95,7 +112,7 @@ class Rounded {
       const double element = round_to(scaler.element, x, cast_.rounding, noise);
       return {element, element};
     }
-    const BlockScale& scale = scales[offset_of(blocks.grid, blocks.holding(position))];
+    const BlockScale& scale = scales[blocks.offset_in(blocks.grid, position)];
     const double element = scaler.to_element(x, scale, cast_.rounding, noise);
     return {element, scaler.to_value(element, scale.stored)};
   }
@@ -113,8 +130,10 @@ template <class ValueAt>
 void write_values(const nc_format& format, const nc_tensor& y, const ValueAt& value_at) {
   const OutputRange range = output_range(format, element_of(y.dtype));
   for_each_element(y, [&](const Position& position, int64_t index) {
-    store_wide(y.data, y.dtype, offset_of(y, position),
-               to_output(range, value_at(position, index)));
+    const double value = value_at(position, index);
+    const bool is_held = y.dtype == NC_F32 && value >= range.lowest && value <= range.highest &&
+                         static_cast<float>(value) == value;
+    store_wide(y.data, y.dtype, offset_of(y, position), is_held ? value : to_output(range, value));
   });
 }
 
@@ -148,14 +167,14 @@ void decode(const nc_cast& cast, const EncodedParts& in, const nc_tensor& y) {
   const Blocks blocks(cast, y);
   Scaler scaler(format);
   if (format.levels == 2) scaler.tensor_scale = *static_cast<const float*>(in.tensor_scale.data);
-  const auto read = [](const nc_tensor& codes, const nc_element& type, const Position& position) {
-    return value_of(type, load_code(codes.data, offset_of(codes, position), type.bits));
+  const auto read = [](const nc_tensor& codes, const nc_element& type, int64_t offset) {
+    return value_of(type, load_code(codes.data, offset, type.bits));
   };
   write_values(format, y, [&](const Position& position, int64_t) {
-    const double element = read(in.codes, format.element, position);
+    const double element = read(in.codes, format.element, offset_of(in.codes, position));
     if (format.levels == 0) return element;
-    return scaler.to_value(element,
-                           read(in.scales, format.scales[0].type, blocks.holding(position)));
+    return scaler.to_value(
+        element, read(in.scales, format.scales[0].type, blocks.offset_in(in.scales, position)));
   });
 }
 
