@@ -39,9 +39,8 @@ HWY_INLINE bool is_aligned(const T* address) {
 
 // The address may lie outside the array, so it is not formed by pointer arithmetic.
 HWY_INLINE void prefetch(const void* address, uintptr_t bytes_ahead) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
 }
 
 // The first `count` lanes, touching no other memory.
