@@ -1,5 +1,4 @@
 find_package(GTest CONFIG REQUIRED)
-find_package(rapidcheck CONFIG REQUIRED)
 
 # One program per folder. Each runs in one process, which keeps the sanitizers' start-up cheap.
 function(narrowcast_test name)
@@ -9,10 +8,10 @@ function(narrowcast_test name)
   endif()
   add_executable(${name}_test ${sources})
   target_include_directories(${name}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock_main rapidcheck)
+  target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name}_test)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT
-    "NARROWCAST_STORE=${CMAKE_CURRENT_BINARY_DIR}/${name}.sqlite;RC_PARAMS=seed=1")
+    "NARROWCAST_STORE=${CMAKE_CURRENT_BINARY_DIR}/${name}.sqlite")
 endfunction()
 
 narrowcast_test(formats nc_formats)
@@ -20,9 +19,13 @@ narrowcast_test(runtime nc_runtime)
 narrowcast_test(cast nc_ops nc_cpu)
 narrowcast_test(gemm nc_ops nc_cpu)
 narrowcast_test(tuning nc_ops SQLite::SQLite3 OpenMP::OpenMP_CXX)
+narrowcast_test(user_kernel nc_ops)
+target_sources(user_kernel_test PRIVATE gemm/problem.cc)
 narrowcast_test(network nc_ops nc_cpu)
 narrowcast_test(train nc_train OpenMP::OpenMP_CXX)
 narrowcast_test(cli nc_cli)
+narrowcast_test(store nc_cli SQLite::SQLite3 OpenMP::OpenMP_CXX)
+target_sources(store_test PRIVATE tuning/fixture.cc tuning/mock_device.cc tuning/mock_gemm.cc)
 include(providers/providers.cmake)
 
 # Plug-in files, good and bad. The last exports its entry point under another name.

@@ -12,6 +12,7 @@ enum class TuneMode {
   cached,  ///< use the store, and never time
   off,     ///< use neither
   record,  ///< as cached, and note each problem in the store, with its number of calls
+  resume,  ///< as on, and go on with searches that were cut short
 };
 
 /// Process-wide. Each starts from the environment variable named beside it.

@@ -58,6 +58,17 @@ void add_gemm_parameters(const nc_problem& problem, tuning::Fingerprint& fingerp
   }
 }
 
+std::string gemm_parameters_text(const nc_problem& problem) {
+  const auto text_of = [](const nc_cast& cast) {
+    return fmt::format("{}:{}", formats::format_name(*cast.format),
+                       formats::kRoundingNames.at(cast.rounding));
+  };
+  const nc_gemm_params& params = gemm_params(problem);
+  return fmt::format("a={} b={}{}{}", text_of(params.a), text_of(params.b),
+                     c_is_d(problem) ? " c=d" : "",
+                     params.flags != 0 ? fmt::format(" flags={}", params.flags) : "");
+}
+
 std::string gemm_bucket(const nc_problem& problem) {
   const nc_gemm_params& params = gemm_params(problem);
   const nc_tensor& a = problem.tensors[NC_GEMM_A];

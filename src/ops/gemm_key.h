@@ -31,6 +31,9 @@ inline nc_tensor bias_of(const nc_problem& problem) {
 
 void add_gemm_parameters(const nc_problem& problem, tuning::Fingerprint& fingerprint);
 
+// "a=mxfp8:nearest b=mxfp4:stochastic c=d"
+std::string gemm_parameters_text(const nc_problem& problem);
+
 // "m<=1024 n<=768 k<=768 a=fp32:row:mxfp8:nearest b=encoded:col:mxfp4 d=bf16:row c=d bias"
 std::string gemm_bucket(const nc_problem& problem);
 

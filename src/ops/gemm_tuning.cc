@@ -15,6 +15,7 @@ constexpr tuning::Tunable named(const char* name) {
           .add_parameters = add_gemm_parameters,
           .bucket = gemm_bucket,
           .shape = gemm_shape,
+          .parameters = gemm_parameters_text,
           .scratch_bytes = gemm_scratch_bytes,
           .make_trial = make_gemm_trial};
 }

@@ -1,5 +1,6 @@
 #include "tuning/database.h"
 
+#include <fmt/format.h>
 #include <sqlite3.h>
 
 namespace narrowcast::tuning {
@@ -18,6 +19,14 @@ void check(int status, sqlite3* database) {
 }
 
 void check(int status, sqlite3_stmt* statement) { check(status, sqlite3_db_handle(statement)); }
+
+std::string frozen_uri(const std::string& absolute_path) {
+  std::string uri = "file://";
+  for (const char c : absolute_path) {
+    uri += c == '%' || c == '?' || c == '#' ? fmt::format("%{:02X}", int{c}) : std::string(1, c);
+  }
+  return uri + "?immutable=1";
+}
 
 }  // namespace
 
@@ -55,13 +64,17 @@ void Statement::bind(int position, const std::optional<double>& value) {
   if (value) check(sqlite3_bind_double(handle_.get(), position, *value), handle_.get());
 }
 
-Database::Database(const std::string& path, bool create, int wait_milliseconds)
+Database::Database(const std::string& path, Access access, int wait_milliseconds)
     : handle_(nullptr, sqlite3_close) {
   // A reader asks to write too, so that it can undo the half-done work of a killed writer. SQLite
   // falls back to reading where the file allows no more.
   sqlite3* handle = nullptr;
-  const int flags = SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0);
-  const int status = sqlite3_open_v2(path.c_str(), &handle, flags, nullptr);
+  const bool is_frozen = access == Access::frozen;
+  const int flags =
+      is_frozen ? SQLITE_OPEN_READONLY | SQLITE_OPEN_URI
+                : SQLITE_OPEN_READWRITE | (access == Access::create ? SQLITE_OPEN_CREATE : 0);
+  const std::string name = is_frozen ? frozen_uri(path) : path;
+  const int status = sqlite3_open_v2(name.c_str(), &handle, flags, nullptr);
   handle_.reset(handle);
   check(status, handle);
   check(sqlite3_busy_timeout(handle, wait_milliseconds), handle);

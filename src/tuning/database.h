@@ -42,10 +42,16 @@ class Statement {
   std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)> handle_;
 };
 
+enum class Access : uint8_t {
+  existing,
+  create,
+  frozen,  // only reads, and takes no lock
+};
+
 // Closing it rolls back a transaction that is still open.
 class Database {
  public:
-  Database(const std::string& path, bool create, int wait_milliseconds);
+  Database(const std::string& path, Access access, int wait_milliseconds);
 
   // Several statements, without parameters.
   void execute(const std::string& script);

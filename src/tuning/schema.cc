@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <sstream>
 
 namespace narrowcast::tuning {
@@ -38,6 +39,19 @@ CREATE TABLE candidates (
   seconds REAL,
   reason TEXT NOT NULL,
   PRIMARY KEY (search, position)) WITHOUT ROWID;
+CREATE TABLE recorded (
+  op TEXT NOT NULL,
+  problem TEXT NOT NULL,
+  restriction TEXT NOT NULL,
+  device TEXT NOT NULL,
+  parallelism INTEGER NOT NULL,
+  shape TEXT NOT NULL,
+  tensors TEXT NOT NULL,
+  parameters TEXT NOT NULL,
+  process TEXT NOT NULL,
+  calls INTEGER NOT NULL,
+  seen_at INTEGER NOT NULL,   -- Unix time
+  UNIQUE (op, problem, restriction, device, parallelism, shape, tensors, parameters, process));
 )";
 
 // False for a database that is still blank.
@@ -80,19 +94,19 @@ std::vector<Result> read_results(Database& database, int64_t search) {
   while (row.step()) {
     results.push_back({row.text(0), row.text(1), row.text(2), status_named(row.text(3)),
                        row.real(4), row.text(5)});
+    const double seconds = results.back().seconds.value_or(0);
+    if (seconds < 0 || !std::isfinite(seconds))
+      throw DatabaseError(Kind::damaged, "a time is impossible");
   }
   return results;
 }
 
-}  // namespace
-
-std::vector<Record> read_records(Database& database, const Key* key) {
-  database.execute("BEGIN");
-  if (!has_schema(database)) return {};
+std::vector<Record> select_records(Database& database, const Key* key) {
   const std::string sql = fmt::format(
       "SELECT op, problem, restriction, device, parallelism, providers, shape, tuned_at, id, "
       "winner, complete FROM searches {} "
-      "ORDER BY op, problem, restriction, complete DESC, tuned_at DESC, id DESC",
+      "ORDER BY op, problem, restriction, complete DESC, tuned_at DESC, "
+      "length(providers) DESC, providers DESC, device, parallelism",
       key != nullptr ? "WHERE op = ? AND problem = ? AND restriction = ?" : "");
   Statement row = key != nullptr ? database.query(sql, key->op, key->problem, key->restriction)
                                  : database.query(sql);
@@ -113,12 +127,38 @@ std::vector<Record> read_records(Database& database, const Key* key) {
   return records;
 }
 
-void write_record(Database& database, const Record& record) {
-  database.execute("BEGIN IMMEDIATE");
-  if (!has_schema(database)) {
-    database.execute(fmt::format("PRAGMA application_id = {}; PRAGMA user_version = {}; {}",
-                                 kApplicationId, kSchemaVersion, kTables));
+std::vector<Tally> select_tallies(Database& database) {
+  Statement row = database.query(
+      "SELECT op, problem, restriction, device, parallelism, shape, tensors, parameters, process, "
+      "calls, seen_at FROM recorded ORDER BY 1, 2, 3, 4, 5, 6, 7, 8, 9");
+  std::vector<Tally> tallies;
+  while (row.step()) {
+    if (row.integer(9) < 1) throw DatabaseError(Kind::damaged, "a count is impossible");
+    tallies.push_back({{{row.text(0), row.text(1), row.text(2)},
+                        row.text(3),
+                        static_cast<int>(row.integer(4)),
+                        row.text(5),
+                        row.text(6),
+                        row.text(7)},
+                       row.text(8),
+                       row.integer(9),
+                       row.integer(10)});
   }
+  return tallies;
+}
+
+void begin_writing(Database& database) {
+  database.execute("BEGIN IMMEDIATE");
+  if (has_schema(database)) return;
+  database.execute(fmt::format("PRAGMA application_id = {}; PRAGMA user_version = {}; {}",
+                               kApplicationId, kSchemaVersion, kTables));
+}
+
+std::string providers_text(const Setup& setup) {
+  return fmt::format("{}", fmt::join(setup.providers, "\n"));
+}
+
+void insert(Database& database, const Record& record) {
   const auto& [key, setup, shape, tuned_at, outcome] = record;
   const auto search = database.integer(
       "INSERT INTO searches (op, problem, restriction, device, parallelism, providers, shape, "
@@ -127,8 +167,8 @@ void write_record(Database& database, const Record& record) {
       "winner = excluded.winner, complete = excluded.complete "
       "WHERE excluded.complete >= complete RETURNING id",
       key.op, key.problem, key.restriction, setup.device, int64_t{setup.parallelism},
-      fmt::format("{}", fmt::join(setup.providers, "\n")), shape, tuned_at,
-      static_cast<int64_t>(outcome.winner), int64_t{outcome.complete});
+      providers_text(setup), shape, tuned_at, static_cast<int64_t>(outcome.winner),
+      int64_t{outcome.complete});
   if (!search) return;
   database.query("DELETE FROM candidates WHERE search = ?", *search).step();
   int64_t position = 0;
@@ -139,7 +179,85 @@ void write_record(Database& database, const Record& record) {
                result.seconds, result.reason)
         .step();
   }
+}
+
+// Whether it told the store anything new.
+bool insert(Database& database, const Tally& tally) {
+  const auto& [key, device, parallelism, shape, tensors, parameters] = tally.problem;
+  return database
+      .integer(
+          "INSERT INTO recorded VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+          "ON CONFLICT DO UPDATE SET calls = max(calls, excluded.calls), "
+          "seen_at = max(seen_at, excluded.seen_at) "
+          "WHERE excluded.calls > calls OR excluded.seen_at > seen_at RETURNING 1",
+          key.op, key.problem, key.restriction, device, int64_t{parallelism}, shape, tensors,
+          parameters, tally.process, tally.calls, tally.seen_at)
+      .has_value();
+}
+
+void erase(Database& database, const Record& record) {
+  const auto search = database.integer(
+      "DELETE FROM searches WHERE (op, problem, restriction, device, parallelism, providers) = "
+      "(?, ?, ?, ?, ?, ?) RETURNING id",
+      record.key.op, record.key.problem, record.key.restriction, record.setup.device,
+      int64_t{record.setup.parallelism}, providers_text(record.setup));
+  if (search) database.query("DELETE FROM candidates WHERE search = ?", *search).step();
+}
+
+void erase(Database& database, const Tally& tally) {
+  const auto& [key, device, parallelism, shape, tensors, parameters] = tally.problem;
+  database
+      .query(
+          "DELETE FROM recorded WHERE (op, problem, restriction, device, parallelism, shape, "
+          "tensors, parameters, process) = (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+          key.op, key.problem, key.restriction, device, int64_t{parallelism}, shape, tensors,
+          parameters, tally.process)
+      .step();
+}
+
+}  // namespace
+
+std::vector<Record> read_records(Database& database, const Key* key) {
+  database.execute("BEGIN");
+  if (!has_schema(database)) return {};
+  return select_records(database, key);
+}
+
+void write_record(Database& database, const Record& record) {
+  begin_writing(database);
+  insert(database, record);
   database.execute("COMMIT");
+}
+
+Contents read_contents(Database& database) {
+  database.execute("BEGIN");
+  if (!has_schema(database)) return {};
+  return {select_records(database, nullptr), select_tallies(database)};
+}
+
+MergeCounts merge_contents(Database& database, const Contents& incoming) {
+  begin_writing(database);
+  MergeCounts counts;
+  for (const Record& record : incoming.records) {
+    const std::vector<Record> held = select_records(database, &record.key);
+    const auto rival = std::ranges::find(held, record.setup, &Record::setup);
+    if (rival != held.end() && !outranks(record, *rival)) continue;
+    insert(database, record);
+    ++(rival == held.end() ? counts.added : counts.replaced);
+  }
+  for (const Tally& tally : incoming.tallies) counts.tallies += insert(database, tally) ? 1 : 0;
+  database.execute("COMMIT");
+  return counts;
+}
+
+Contents remove_contents(Database& database, const std::function<Contents(Contents)>& pick) {
+  database.execute("BEGIN IMMEDIATE");
+  if (!has_schema(database)) return {};
+  Contents picked = pick({select_records(database, nullptr), select_tallies(database)});
+  for (const Record& record : picked.records) erase(database, record);
+  for (const Tally& tally : picked.tallies) erase(database, tally);
+  database.execute("COMMIT");
+  return picked;
 }
 
 }  // namespace narrowcast::tuning

@@ -2,10 +2,11 @@
 // damaged, newer than this release, or another program's.
 #pragma once
 
+#include <functional>
 #include <vector>
 
+#include "tuning/contents.h"
 #include "tuning/database.h"
-#include "tuning/record.h"
 
 namespace narrowcast::tuning {
 
@@ -14,5 +15,14 @@ std::vector<Record> read_records(Database& database, const Key* key);
 
 // Replaces the record of the same key and setup, unless that one alone is complete.
 void write_record(Database& database, const Record& record);
+
+// In an order that depends only on what is held.
+Contents read_contents(Database& database);
+
+// Keeps whichever record outranks the other, and each process's highest count.
+MergeCounts merge_contents(Database& database, const Contents& incoming);
+
+// Removes the part of the contents that `pick` returns, and returns it.
+Contents remove_contents(Database& database, const std::function<Contents(Contents)>& pick);
 
 }  // namespace narrowcast::tuning

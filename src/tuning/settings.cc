@@ -1,5 +1,7 @@
 #include "tuning/settings.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -12,15 +14,20 @@
 #include "formats/names.h"
 #include "runtime/check.h"
 #include "runtime/locks.h"
+#include "tuning/host.h"
+#include "tuning/recorder.h"
 
 namespace narrowcast {
 namespace tuning {
 namespace {
 
 // In the order of TuneMode.
-constexpr auto kModeNames = std::to_array<std::string_view>({"on", "cached", "off", "record"});
+constexpr auto kModeNames =
+    std::to_array<std::string_view>({"on", "cached", "off", "record", "resume"});
 constexpr auto kSwitchNames = std::to_array<std::string_view>({"0", "1"});
 constexpr auto kLogNames = std::to_array<std::string_view>({"off", "info"});
+
+constinit std::atomic<bool> recording = false;
 
 struct State {
   runtime::DataLock lock;
@@ -55,6 +62,15 @@ std::vector<std::string> paths_of(const char* name) {
   return paths;
 }
 
+std::string named_store(const Settings& settings) {
+  if (!settings.store.empty()) return settings.store;
+  // The XDG specification has relative paths ignored.
+  const std::string cache = variable("XDG_CACHE_HOME");
+  if (cache.starts_with('/')) return cache + "/narrowcast/tuning.sqlite";
+  const std::string home = variable("HOME");
+  return home.starts_with('/') ? home + "/.cache/narrowcast/tuning.sqlite" : "";
+}
+
 // In one piece, so that the lines of threads and processes do not mix.
 void print_line(std::string_view message) {
   std::fputs(fmt::format("narrowcast: {}\n", message).c_str(), stderr);
@@ -73,13 +89,10 @@ Settings settings_from_environment() {
 
 uint64_t settings_generation() { return runtime::immortal<State>().generation; }
 
+bool is_recording() { return recording.load(std::memory_order_relaxed); }
+
 std::string store_path(const Settings& settings) {
-  if (!settings.store.empty()) return settings.store;
-  // The XDG specification has relative paths ignored.
-  const std::string cache = variable("XDG_CACHE_HOME");
-  if (cache.starts_with('/')) return cache + "/narrowcast/tuning.sqlite";
-  const std::string home = variable("HOME");
-  return home.starts_with('/') ? home + "/.cache/narrowcast/tuning.sqlite" : "";
+  return file_of_this_host(named_store(settings));
 }
 
 void log(const Settings& settings, std::string_view message) {
@@ -100,7 +113,10 @@ void warn_once(const std::string& topic, std::string_view message) {
 Settings settings() {
   auto& state = runtime::immortal<tuning::State>();
   const std::lock_guard guard(state.lock);
-  if (!state.settings) state.settings = tuning::settings_from_environment();
+  if (!state.settings) {
+    state.settings = tuning::settings_from_environment();
+    tuning::recording = state.settings->tune == TuneMode::record;
+  }
   return *state.settings;
 }
 
@@ -110,9 +126,11 @@ void configure(const Settings& settings) {
     runtime::refuse("configure: the tune mode is {}; it must be one of {}",
                     static_cast<int>(settings.tune), fmt::join(tuning::kModeNames, ", "));
   }
+  if (tuning::is_recording()) tuning::flush_counts();
   auto& state = runtime::immortal<tuning::State>();
   const std::lock_guard guard(state.lock);
   state.settings = settings;
+  tuning::recording = settings.tune == TuneMode::record;
   ++state.generation;
 }
 

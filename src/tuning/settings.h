@@ -14,7 +14,10 @@ Settings settings_from_environment();
 // Changes with every configure().
 uint64_t settings_generation();
 
-// The store's file, or nothing if neither the settings nor the environment give it a place.
+// Cheap enough for every call. False until the settings have been read.
+bool is_recording();
+
+// This host's file, or nothing if neither the settings nor the environment give it a place.
 std::string store_path(const Settings& settings);
 
 // Prints only if the settings ask for a log.

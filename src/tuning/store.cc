@@ -7,9 +7,11 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
 #include <set>
 
 #include "runtime/locks.h"
+#include "tuning/host.h"
 #include "tuning/schema.h"
 #include "tuning/settings.h"
 
@@ -51,13 +53,47 @@ void with_database(const fs::path& file, bool create, const Work& work) {
   auto& state = runtime::immortal<State>();
   const std::lock_guard guard(state.lock);
   try {
-    Database database(file, create, state.stuck.contains(file) ? 0 : kWaitMilliseconds);
+    Database database(file, create ? Access::create : Access::existing,
+                      state.stuck.contains(file) ? 0 : kWaitMilliseconds);
     work(database);
     if (create) state.stuck.erase(file);
   } catch (const DatabaseError& error) {
     if (error.kind() == Kind::busy) state.stuck.insert(file);
     throw;
   }
+}
+
+void require_file(const fs::path& file) {
+  if (!fs::exists(file)) throw Error("there is no such file");
+  if (!fs::is_regular_file(file)) throw Error("it is not a regular file");
+}
+
+// Takes no lock and writes nothing, so it must notice by itself a write that is under way.
+template <class Work>
+void with_frozen_database(const fs::path& file, const Work& work) {
+  require_file(file);
+  const auto written_at = fs::last_write_time(file);
+  const auto require_rest = [&] {
+    // SQLite gives the journal its header before it touches the database.
+    const bool has_journal = std::ifstream(file.string() + "-journal").get() > 0;
+    if (has_journal || fs::last_write_time(file) != written_at) {
+      throw Error("a write to it is unfinished; `narrowcast store list` on its host settles that");
+    }
+  };
+  require_rest();
+  const std::lock_guard guard(runtime::immortal<State>().lock);
+  Database database(file, Access::frozen, 0);
+  work(database);
+  require_rest();
+}
+
+template <class Work>
+auto or_throw(std::string_view verb, const std::string& path, bool create, const Work& work) try {
+  std::invoke_result_t<Work, Database&> result;
+  with_database(resolved(path), create, [&](Database& database) { result = work(database); });
+  return result;
+} catch (const std::runtime_error& error) {
+  throw Error(fmt::format("cannot {} the tuning store '{}': {}", verb, path, error.what()));
 }
 
 // Keeps other processes from moving the same file, where the file system has locks.
@@ -125,13 +161,59 @@ void remember(const std::string& path, const Record& record) {
   carry_on(path, true, [&](Database& database) { write_record(database, record); });
 }
 
-std::vector<Record> all_records(const std::string& path) try {
-  std::vector<Record> records;
-  with_database(resolved(path), false,
-                [&](Database& database) { records = read_records(database, nullptr); });
+void remember_calls(const std::string& path, const std::vector<Tally>& tallies) {
+  carry_on(path, true, [&](Database& database) { merge_contents(database, {{}, tallies}); });
+}
+
+std::vector<Record> recall_from_all(const Settings& settings, const Key& key) {
+  std::vector<Record> records = recall(store_path(settings), key);
+  for (const std::string& path : settings.shipped_stores) {
+    try {
+      std::vector<Record> shipped;
+      with_frozen_database(fs::weakly_canonical(fs::absolute(path)),
+                           [&](Database& database) { shipped = read_records(database, &key); });
+      records.insert(records.end(), shipped.begin(), shipped.end());
+    } catch (const std::runtime_error& error) {
+      warn_once("shipped " + path,
+                fmt::format("cannot read the shipped store '{}': {}", path, error.what()));
+    }
+  }
   return records;
+}
+
+std::vector<Record> all_records(const std::string& path) {
+  return or_throw("read", path, false,
+                  [](Database& database) { return read_records(database, nullptr); });
+}
+
+Contents all_contents(const std::string& path) {
+  return or_throw("read", path, false, &read_contents);
+}
+
+MergeCounts merge_into(const std::string& path, const Contents& incoming) {
+  return or_throw("write", path, true,
+                  [&](Database& database) { return merge_contents(database, incoming); });
+}
+
+Contents remove_from(const std::string& path, const std::function<Contents(Contents)>& pick) {
+  return or_throw("write", path, false,
+                  [&](Database& database) { return remove_contents(database, pick); });
+}
+
+Contents contents_of_input(const std::string& path) try {
+  require_file(path);
+  const fs::path file = resolved(path);
+  Contents contents;
+  const auto read = [&](Database& database) { contents = read_contents(database); };
+  // Without locks between hosts, a live write looks like a killed one, which SQLite would undo.
+  if (is_on_network(file)) {
+    with_frozen_database(file, read);
+  } else {
+    with_database(file, false, read);
+  }
+  return contents;
 } catch (const std::runtime_error& error) {
-  throw Error(fmt::format("cannot read the tuning store '{}': {}", path, error.what()));
+  throw InvalidArgument(fmt::format("cannot read the tuning store '{}': {}", path, error.what()));
 }
 
 }  // namespace narrowcast::tuning

@@ -11,6 +11,7 @@
 #include "runtime/plugins.h"
 #include "tuning/candidates.h"
 #include "tuning/observer.h"
+#include "tuning/recorder.h"
 #include "tuning/settings.h"
 #include "tuning/store.h"
 
@@ -37,6 +38,7 @@ class Ledger {
     uint64_t generation;
     Key key;
     Setup setup;
+    // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the generated code.
     auto operator<=>(const Question&) const = default;
   };
 
@@ -186,9 +188,12 @@ class Chooser {
     // The thread before this one may have answered the question, or spent the budget.
     if (const auto known = ledger().find(question_)) return *known;
     if (const auto obstacle = obstacle_to_search()) return settle_without_search(*obstacle);
-    if (const auto stored = stored_choice(true)) return ledger().settle(question_, *stored);
+    const auto stored = stored_record(true);
+    if (stored && (stored->outcome.complete || settings_.tune != TuneMode::resume)) {
+      return ledger().settle(question_, stored->winner().name());
+    }
     try {
-      return ledger().settle(question_, search_within_budget());
+      return ledger().settle(question_, search_within_budget(stored ? stored->outcome : Outcome()));
     } catch (const OutOfMemory& error) {
       return settle_without_search(error.what());
     } catch (const std::bad_alloc&) {
@@ -198,6 +203,7 @@ class Chooser {
 
   std::optional<std::string> obstacle_to_search() const {
     if (settings_.tune == TuneMode::off) return "tuning is off";
+    if (settings_.tune == TuneMode::record) return "problems are only being recorded";
     if (settings_.tune == TuneMode::cached) return "only stored results are used";
     if (runtime::is_capturing(stream_)) return "the stream is being captured";
     const Limits limits = ledger().remaining();
@@ -211,29 +217,51 @@ class Chooser {
   }
 
   Choice settle_without_search(std::string_view why) const {
-    const auto stored = settings_.tune == TuneMode::off ? std::nullopt : stored_choice(false);
+    const auto stored = settings_.tune == TuneMode::off ? std::nullopt : stored_record(false);
     if (!stored) explain("the default kernel runs: {}", why);
-    return ledger().settle(question_, stored.value_or(kDefaults));
+    return ledger().settle(question_, stored ? stored->winner().name() : kDefaults);
   }
 
-  std::optional<Choice> stored_choice(bool can_search) const {
-    for (const Record& record : recall(store_path(settings_), question_.key)) {
+  std::optional<Record> stored_record(bool can_search) const {
+    for (const Record& record : recall_from_all(settings_, question_.key)) {
       if (const auto objection = objection_to(record, question_.setup, can_search)) {
         explain("passed over a stored result: {}", *objection);
         continue;
       }
       explain("{}, from the store{}", record.winner().name(),
               record.outcome.complete ? "" : "; its search was cut short");
-      return record.winner().name();
+      explain_results(record);
+      return record;
     }
     return std::nullopt;
   }
 
-  Choice search_within_budget() const {
+  void explain_results(const Record& record) const {
+    for (const Result& result : record.outcome.results) {
+      explain("  {} {} {}", result.name(), to_string(result.status),
+              result.seconds ? fmt::format("{:.1f} us", *result.seconds * 1e6) : result.reason);
+    }
+  }
+
+  // Those that an earlier race did not reach meet its winner, which goes first as the default.
+  std::vector<Candidate> runners_after(const Outcome& earlier) const {
+    std::vector<Candidate> runners;
+    for (const Candidate& candidate : candidates_) {
+      const auto known = std::ranges::find(earlier.results, name_of(candidate), &Result::name);
+      if (known == earlier.results.end() || known->status == Status::untried) {
+        runners.push_back(candidate);
+      } else if (&*known == &earlier.results.at(earlier.winner)) {
+        runners.insert(runners.begin(), candidate);
+      }
+    }
+    return runners;
+  }
+
+  Choice search_within_budget(const Outcome& earlier) const {
     Limits limits = ledger().remaining();
     limits.effort.most_seconds = std::min(limits.effort.most_seconds, limits.process_seconds);
     const runtime::Event start(stream_);
-    const Record record = race(limits.effort);
+    const Record record = race(limits.effort, earlier);
     const double seconds = runtime::Event(stream_).seconds_since(start);
     ledger().spend(seconds);
     explain("{} won a search of {:.3f} s{}", record.winner().name(), seconds,
@@ -241,22 +269,26 @@ class Chooser {
     return record.winner().name();
   }
 
-  Record race(const Effort& effort) const {
-    explain("racing {} kernels for {}", candidates_.size(), question_.key.problem);
+  Record race(const Effort& effort, const Outcome& earlier = {}) const {
+    const std::vector<Candidate> runners = runners_after(earlier);
+    explain("racing {} kernels for {}", runners.size(), question_.key.problem);
     Record record{question_.key, question_.setup, op_.shape(problem_), std::time(nullptr), {}};
     const std::unique_ptr<Trial> trial = op_.make_trial(problem_, stream_);
     try {
-      record.outcome = search(candidates_, problem_, *trial, stream_, effort);
+      record.outcome = search(runners, problem_, *trial, stream_, effort);
     } catch (const OutOfMemory&) {
       throw;
     } catch (const Error& error) {
       throw Error(fmt::format("{} {}: {}", op_.name, record.shape, error.what()));
     }
-    for (const Result& result : record.outcome.results) {
-      explain("  {} {} {}", result.name(), to_string(result.status),
-              result.seconds ? fmt::format("{:.1f} us", *result.seconds * 1e6) : result.reason);
+    for (const Result& result : earlier.results) {
+      if (!std::ranges::count(record.outcome.results, result.name(), &Result::name)) {
+        record.outcome.results.push_back(result);
+      }
     }
-    if (settings_.tune == TuneMode::on) remember(store_path(settings_), record);
+    explain_results(record);
+    if (settings_.tune == TuneMode::on || settings_.tune == TuneMode::resume)
+      remember(store_path(settings_), record);
     return record;
   }
 
@@ -283,6 +315,7 @@ KernelPointer choose(const Tunable& op, const runtime::Call& call) {
     kernel = Chooser(op, call).choose();
     cache.insert(fingerprint, kernel);
   }
+  if (is_recording()) count_call(op, call, fingerprint);
   ChoiceObserver::notify(kernel->candidate());
   return kernel;
 }

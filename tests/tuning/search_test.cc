@@ -1,4 +1,5 @@
 // Who wins a race, and what it may cost.
+#include <set>
 #include <thread>
 
 #include "ops/gemm_tuning.h"
@@ -100,6 +101,35 @@ TEST_F(Search, TheBudgetHoldsAgainstHundredsOfSlowKernelsAndAFullRaceFinishesThe
   EXPECT_EQ(problem.run(), "mock/better");
   restart();
   EXPECT_EQ(problem.run(), "mock/best");
+}
+
+TEST_F(Search, ResumingGoesOnWhereTheBudgetEnded) {
+  mock().own.kernels = {{"default", 0.05}};
+  for (int i = 0; i < 40; ++i) mock().own.kernels.push_back({"slow" + std::to_string(i), 0.1});
+  mock().own.kernels.push_back({"best", 0.03});
+  EXPECT_EQ(Problem{}.run(), "mock/default");
+  const int early_runs = runs_of("slow0");
+  settings.tune = TuneMode::resume;
+  for (int turn = 0; turn < 10 && !only_record().outcome.complete; ++turn) {
+    restart();
+    Problem{}.run();
+  }
+  EXPECT_TRUE(only_record().outcome.complete);
+  EXPECT_EQ(only_record().outcome.results.size(), 42);
+  EXPECT_EQ(only_record().winner().kernel, "best");
+  EXPECT_EQ(runs_of("slow0"), early_runs);
+}
+
+TEST_F(Search, TimedRunsTakeTurnsOnCopiesOfB) {
+  mock().own.kernels = {{"default"}, {"other"}};
+  std::set<void*> of_a;
+  std::set<void*> of_b;
+  mock().on_run = [&](const nc_problem& problem) {
+    of_a.insert(problem.tensors[NC_GEMM_A].data);
+    of_b.insert(problem.tensors[NC_GEMM_B].data);
+  };
+  Problem{}.run();
+  EXPECT_GE(of_b.size(), of_a.size() + 4);
 }
 
 TEST_F(Search, ALargeProblemGetsTimeInProportion) {
