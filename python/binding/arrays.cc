@@ -2,10 +2,13 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <array>
 #include <memory>
 #include <string>
 
 #include "runtime/check.h"
+#include "runtime/plugins.h"
 
 namespace narrowcast::python {
 namespace {
@@ -15,15 +18,25 @@ using runtime::refuse;
 
 constexpr size_t kHugePage = size_t{2} << 20;
 
+constexpr nb::dlpack::dtype half_width(nb::dlpack::dtype_code code) {
+  return {static_cast<uint8_t>(code), 16, 1};
+}
+
+// Where a type has two spellings, DLPack's own comes first.
+constexpr auto kTypes = std::to_array<std::pair<DType, nb::dlpack::dtype>>({
+    {DType::fp32, nb::dtype<float>()},
+    {DType::fp64, nb::dtype<double>()},
+    {DType::fp16, half_width(nb::dlpack::dtype_code::Float)},
+    {DType::bf16, half_width(nb::dlpack::dtype_code::Bfloat)},
+    {DType::bf16, nb::dtype<uint16_t>()},
+    {DType::uint8, nb::dtype<uint8_t>()},
+    {DType::int32, nb::dtype<int32_t>()},
+});
+
 DType dtype_of(nb::dlpack::dtype type) {
-  constexpr nb::dlpack::dtype kHalf = {static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1};
-  constexpr nb::dlpack::dtype kBfloat = {static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16,
-                                         1};
-  if (type == nb::dtype<float>()) return DType::fp32;
-  if (type == nb::dtype<double>()) return DType::fp64;
-  if (type == kHalf) return DType::fp16;
-  if (type == kBfloat || type == nb::dtype<uint16_t>()) return DType::bf16;
-  if (type == nb::dtype<uint8_t>()) return DType::uint8;
+  for (const auto& [ours, theirs] : kTypes) {
+    if (type == theirs) return ours;
+  }
   refuse("DLPack's type {} of {} bits is not one of ours", type.code, type.bits);
 }
 
@@ -57,6 +70,23 @@ Tensor view_of(std::string_view name, const Array& array) {
 
 Tensor view_of(std::string_view name, const std::optional<Array>& array) {
   return array ? view_of(name, *array) : Tensor();
+}
+
+nb::object array_of(const Tensor& tensor, bool for_torch) {
+  const auto type = std::ranges::find(kTypes, tensor.dtype(), &decltype(kTypes)::value_type::first);
+  const std::vector<size_t> shape(tensor.shape().begin(), tensor.shape().end());
+  const runtime::DeviceState& device = runtime::state_of(tensor.device());
+  const int kind = device.info.host_memory != 0      ? nb::device::cpu::value
+                   : device.name.starts_with("hip:") ? nb::device::rocm::value
+                                                     : nb::device::cuda::value;
+  const auto borrow = [&]<class Framework>() {
+    return nb::ndarray<Framework>(tensor.data(), shape.size(), shape.data(), nb::handle(),
+                                  tensor.strides().data(), type->second, kind, device.ordinal)
+        .cast(nb::rv_policy::reference);
+  };
+  if (for_torch) return borrow.operator()<nb::pytorch>();
+  if (tensor.dtype() == DType::bf16) refuse("NumPy has no bf16");
+  return borrow.operator()<nb::numpy>();
 }
 
 Stream stream_of(const Tensor& tensor, uintptr_t handle) {

@@ -1,4 +1,4 @@
-// DLPack tensors as narrowcast's. Nothing here touches a Python object, so none needs the GIL.
+// DLPack tensors as narrowcast's. Only array_of needs the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -17,6 +17,9 @@ using Array = nanobind::ndarray<nanobind::ro>;
 // uint16 stands for it.
 Tensor view_of(std::string_view name, const Array& array);
 Tensor view_of(std::string_view name, const std::optional<Array>& array);
+
+// The reverse, as a tensor of PyTorch or an array of NumPy that borrows the memory. Needs the GIL.
+nanobind::object array_of(const Tensor& tensor, bool for_torch);
 
 // The stream with the vendor's `handle`, on the tensor's device.
 Stream stream_of(const Tensor& tensor, uintptr_t handle);

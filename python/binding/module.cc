@@ -12,6 +12,7 @@
 #include "narrowcast/ops.h"
 #include "ops/network.h"
 #include "train/recipe.h"
+#include "tuning.h"
 
 namespace narrowcast::python {
 namespace {
@@ -146,6 +147,15 @@ void bind_ops(nb::module_& module) {
       },
       "a"_a, "b"_a, "bias"_a.none(), "out"_a, "queue"_a, WithoutGil());
   module.def(
+      "grouped_gemm",
+      [](const Held<Operand>& a, const Held<Operand>& b, const Array& offsets, const Array& out,
+         uintptr_t queue) {
+        const Tensor target = view_of("out", out);
+        grouped_gemm(a.view, b.view, view_of("offsets", offsets), target, {},
+                     stream_of(target, queue));
+      },
+      "a"_a, "b"_a, "offsets"_a, "out"_a, "queue"_a, WithoutGil());
+  module.def(
       "hadamard",
       [](const Array& x, const Array& out, int axis, uintptr_t queue) {
         const Tensor source = view_of("x", x);
@@ -186,6 +196,7 @@ NB_MODULE(_core, module) {
   bind_cast(module);
   bind_operands(module);
   bind_ops(module);
+  bind_tuning(module);
   module.def("load_recipe", &recipe_parts, "source"_a, WithoutGil());
   module.def("run_command", &run_command, "arguments"_a);
 }

@@ -5,6 +5,18 @@ An op returns the kind of array that it was given. PyTorch is imported only if i
 
 from narrowcast._core import __version__
 from narrowcast._encoded import Encoded
+from narrowcast._grouped import grouped_matmul
 from narrowcast._ops import decode, encode, matmul, quantize
+from narrowcast._tuning import register_kernel, settings
 
-__all__ = ["Encoded", "__version__", "decode", "encode", "matmul", "quantize"]
+__all__ = [
+    "Encoded",
+    "__version__",
+    "decode",
+    "encode",
+    "grouped_matmul",
+    "matmul",
+    "quantize",
+    "register_kernel",
+    "settings",
+]

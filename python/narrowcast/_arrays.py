@@ -90,7 +90,7 @@ class NumPy:
 
     def export(self, x: NDArray[Any]) -> object:
         x = np.asarray(x) if x.flags.aligned else np.array(x)
-        return x if x.dtype.char in "efdB" else x.view(np.uint16)
+        return x if x.dtype.char in "efdBi" else x.view(np.uint16)
 
     def queue(self, x: NDArray[Any]) -> int:
         return 0

@@ -1,6 +1,7 @@
 """The native module. `stream` names random bits, and `queue` is a vendor's stream handle."""
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Callable, Sequence
 from typing import TypeAlias, overload
 
 __version__: str
@@ -40,6 +41,33 @@ class Operand:
     @overload
     def __init__(self, name: str, values: _DLPack, cast: Cast, seed: int, stream: int) -> None: ...
 
+class TuneMode(enum.Enum):
+    on = 0
+    cached = 1
+    off = 2
+    record = 3
+    resume = 4
+
+class Settings:
+    tune: TuneMode
+    store: str
+    kernel: str
+    deterministic: bool
+    log: bool
+    shipped_stores: list[str]
+
+def settings() -> Settings: ...
+def configure(settings: Settings) -> None: ...
+def register_kernel(
+    name: str,
+    version: str,
+    multiply: Callable[..., object],
+    format: str | None,
+    accepts: Callable[[int, int, int], bool] | None,
+    device: str,
+    for_torch: bool,
+) -> None: ...
+def grouped_gemm(a: Operand, b: Operand, offsets: _DLPack, out: _DLPack, queue: int) -> None: ...
 def quantize(
     x: _DLPack, out: _DLPack, cast: Cast, axis: int, seed: int, stream: int, offset: int, queue: int
 ) -> None: ...

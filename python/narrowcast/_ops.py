@@ -116,17 +116,21 @@ def matmul(
         a_rounding, b_rounding, seed: As in `quantize`. Each operand gets its own random bits.
         dtype: The result's type; by default the wide operands' common type, else float32.
     """
-    a_array, a_cast = _operand("a", a, a_format, a_rounding)
-    b_array, b_cast = _operand("b", b, b_format, b_rounding)
+    a_array, a_cast = checked_operand("a", a, a_format, a_rounding)
+    b_array, b_cast = checked_operand("b", b, b_format, b_rounding)
     check_together("b", b_array, "a", a_array)
     library = library_of("a", a_array)
-    if dtype is None:
-        wide = [x.dtype for x in (a, b) if not isinstance(x, Encoded)] or [library.float32]
-        dtype = library.promoted(wide[0], wide[-1])
-    dtype = library.wide_type("dtype", dtype)
+    dtype = product_type(library, a, b, dtype)
     seed = None if seed is None else checked_seed(seed)
     product: Array = _matmul.multiply(library, a, b, a_cast, b_cast, seed, dtype)
     return product
+
+
+def product_type(library: Library, a: Any, b: Any, dtype: Any) -> Any:
+    if dtype is None:
+        wide = [x.dtype for x in (a, b) if not isinstance(x, Encoded)] or [library.float32]
+        dtype = library.promoted(wide[0], wide[-1])
+    return library.wide_type("dtype", dtype)
 
 
 def _seed(library: Library, seed: int | None, cast: Cast) -> int:
@@ -149,7 +153,7 @@ def _result_type(name: str, source: Any, shape: tuple[int, ...], out: Any, dtype
     return out.dtype
 
 
-def _operand(name: str, x: Any, format: str | None, rounding: str) -> tuple[Any, Cast]:
+def checked_operand(name: str, x: Any, format: str | None, rounding: str) -> tuple[Any, Cast]:
     """Returns an array that stands for the operand's library and device, and its cast."""
     if not isinstance(x, Encoded):
         wide_library_of(name, x)

@@ -60,7 +60,7 @@ def draw_seed(per_rank: bool = False) -> Seed:
 def quantize(x: Tensor, cast: Cast, seed: Seed, stream: int, dtype: torch.dtype) -> Tensor:
     if is_plain(x):
         return _quantize(x, *cast, seed, stream, 0, dtype)
-    y: Tensor = torch.ops.narrowcast.quantize(x, *cast, _as_tensor(seed), stream, 0, dtype)
+    y: Tensor = torch.ops.narrowcast.quantize(x, *cast, as_tensor(seed), stream, 0, dtype)
     return y
 
 
@@ -77,7 +77,7 @@ def gemm(
     words = (casts[0].format, casts[0].rounding, casts[1].format, casts[1].rounding)
     if is_plain(a) and is_plain(b) and (bias is None or is_plain(bias)):
         return _gemm(a, b, bias, *words, seed, stream, dtype)
-    d: Tensor = torch.ops.narrowcast.gemm(a, b, bias, *words, _as_tensor(seed), stream, dtype)
+    d: Tensor = torch.ops.narrowcast.gemm(a, b, bias, *words, as_tensor(seed), stream, dtype)
     return d
 
 
@@ -89,7 +89,7 @@ def hadamard(x: Tensor, axis: int) -> Tensor:
     return y
 
 
-def _as_tensor(seed: Seed) -> Tensor:
+def as_tensor(seed: Seed) -> Tensor:
     if isinstance(seed, Tensor):
         return seed
     signed = seed - 2**64 if seed >= 2**63 else seed
@@ -104,7 +104,7 @@ def _draw(per_rank: bool) -> int:
 def _seed(per_rank: bool, *, device: torch.device) -> Tensor:
     # The samples of a vmap share the seed and differ in their offsets, so its rules do not apply.
     with torch._C._DisableFuncTorch():
-        return _as_tensor(_draw(per_rank))
+        return as_tensor(_draw(per_rank))
 
 
 def _quantize(
@@ -180,30 +180,30 @@ def _map_samples(name: str, info: Any, axes: tuple[int | None, ...], *args: Any)
 _LIBRARY = torch.library.Library("narrowcast", "DEF")
 
 
-def _register(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+def register(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
     name = schema.partition("(")[0]
     # The tag keeps compilers from merging draws, and makes checkpointing replay them.
     random = (torch.Tag.nondeterministic_seeded,) if name == "seed" else ()
     _LIBRARY.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag, *random))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"narrowcast::{name}", fake, lib=_LIBRARY)
-    if not random:
+    if name in ("quantize", "gemm", "hadamard"):
         rule = functools.partial(_map_samples, name)
         torch.library.register_vmap(f"narrowcast::{name}", rule, lib=_LIBRARY)
 
 
 # `device` tells a compiled checkpoint which generator to save.
-_register("seed(bool per_rank, *, Device device)", _seed, lambda *_, device: _as_tensor(0))
-_register(
+register("seed(bool per_rank, *, Device device)", _seed, lambda *_, device: as_tensor(0))
+register(
     "quantize(Tensor x, str format, str rounding, int axis, Tensor seed, int stream, int offset,"
     " ScalarType dtype)",
     _quantize,
     _fake_quantize,
 )
-_register(
+register(
     "gemm(Tensor a, Tensor b, Tensor? bias, str a_format, str a_rounding, str b_format,"
     " str b_rounding, Tensor seed, int stream, ScalarType dtype)",
     _gemm,
     _fake_gemm,
 )
-_register("hadamard(Tensor x, int axis)", _hadamard, _fake_hadamard)
+register("hadamard(Tensor x, int axis)", _hadamard, _fake_hadamard)

@@ -1,0 +1,104 @@
+"""Grouped GEMM, for mixture-of-experts layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from narrowcast import _calls, _core
+from narrowcast._arguments import Cast, check_cast, checked_seed
+from narrowcast._arrays import NUMPY, Array, Library, check_together, library_of, wide_library_of
+from narrowcast._encoded import Encoded
+from narrowcast._ops import checked_operand, product_type
+
+
+def grouped_matmul(
+    a: Array,
+    b: Array | Encoded[Array],
+    offsets: Array,
+    a_format: str | None = None,
+    b_format: str | None = None,
+    *,
+    a_rounding: str = "nearest",
+    b_rounding: str = "nearest",
+    grad_format: str | None = None,
+    grad_rounding: str = "nearest",
+    seed: int | None = None,
+    dtype: Any = None,
+) -> Array:
+    """Multiplies each group of the rows of `a` by its own matrix of `b`, in one launch.
+
+    Each group's part of an operand is rounded as a tensor of its own. The two gradients are
+    grouped GEMMs too, whose operands are rounded afresh along the axis that each sums over.
+
+    Args:
+        a: M x K.
+        b: G x K x N, wide or encoded; the result is M x N. If it is K x N, the groups divide K
+            and the result is G x M x N, as a weight gradient needs.
+        offsets: G integers, on the operands' device: where each group ends. Groups may be empty.
+        a_format, b_format, a_rounding, b_rounding, seed, dtype: As in `matmul`.
+        grad_format, grad_rounding: For the result's gradient; the format is `a_format` by default.
+    """
+    library = wide_library_of("a", a)
+    _, a_cast = checked_operand("a", a, a_format, a_rounding)
+    b_array, b_cast = checked_operand("b", b, b_format, b_rounding)
+    grad_cast = Cast(a_cast.format if grad_format is None else grad_format, grad_rounding)
+    check_together("b", b_array, "a", a)
+    check_together("offsets", offsets, "a", a)
+    if a.ndim != 2 or b.ndim not in (2, 3) or a.shape[1] != b.shape[-2]:
+        raise ValueError(
+            f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}; they must be M x K and "
+            "G x K x N, or M x K and K x N"
+        )
+    ends = _as_int32(offsets)
+    dtype = product_type(library, a, b, dtype)
+    seed = None if seed is None else checked_seed(seed)
+    product: Array
+    if library is NUMPY:
+        if seed is None and (a_cast.is_stochastic or b_cast.is_stochastic):
+            seed = library.draw_seed()
+        product = multiply(library, a, b, ends, a_cast, b_cast, seed or 0, 0, dtype)
+    else:
+        import narrowcast._torch_grouped as autograd
+
+        product = autograd.grouped_matmul(a, b, ends, (a_cast, b_cast, grad_cast), seed, dtype)
+    return product
+
+
+def result_shape(a: Any, b: Any, offsets: Any) -> tuple[int, ...]:
+    return (*(offsets.shape if b.ndim == 2 else ()), a.shape[0], b.shape[-1])
+
+
+def multiply(
+    library: Library,
+    a: Any,
+    b: Any,
+    offsets: Any,
+    a_cast: Cast,
+    b_cast: Cast,
+    seed: int,
+    stream: int,
+    dtype: Any,
+) -> Any:
+    """`a` takes `stream`, and `b` the next one."""
+    check_cast("a_format", a_cast.format, "a_rounding", a_cast.rounding)
+    check_cast("b_format", b_cast.format, "b_rounding", b_cast.rounding)
+    left = _calls.operand(library, "a", a, *a_cast[:2], seed, stream)
+    if isinstance(b, Encoded):
+        right = _core.Operand(b._native(b.shape[:-2]))
+    else:
+        right = _calls.operand(library, "b", b, *b_cast[:2], seed, stream + 1)
+    out = library.empty(a, result_shape(a, b, offsets), dtype)
+    ends = library.export(offsets)
+    _core.grouped_gemm(left, right, ends, library.export(out), library.queue(out))
+    return out
+
+
+def _as_int32(offsets: Any) -> Any:
+    if not str(offsets.dtype).endswith(("int32", "int64")):
+        raise TypeError(f"offsets is {offsets.dtype}; it must be int32 or int64")
+    if offsets.ndim != 1:
+        raise ValueError(f"offsets has shape {tuple(offsets.shape)}; it must be a vector")
+    # An end beyond int32 must stay wrong, and not wrap round to a right one.
+    if library_of("offsets", offsets) is NUMPY:
+        return offsets.astype("int64").clip(-1, 2**31 - 1).astype("int32")
+    return offsets.clamp(-1, 2**31 - 1).int().contiguous()

@@ -1,0 +1,99 @@
+"""Grouped GEMM as a PyTorch operator, and its gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast import _grouped
+from narrowcast import _torch_ops as ops
+from narrowcast._arguments import Cast, check_cast
+from narrowcast._encoded import Encoded
+from narrowcast._ops import decode
+from narrowcast._torch_arrays import TORCH
+from narrowcast._torch_autograd import seed_for
+from narrowcast._torch_ops import Seed
+
+Casts = tuple[Cast, Cast, Cast]  # of a, b and the result's gradient
+
+
+def grouped_matmul(
+    a: Tensor, b: Any, offsets: Tensor, casts: Casts, seed: int | None, dtype: torch.dtype
+) -> Tensor:
+    if not torch.compiler.is_compiling():
+        check_cast("grad_format", casts[2].format, "grad_rounding", casts[2].rounding)
+    key = seed_for(*casts) if seed is None else seed
+    d: Tensor = _GroupedProduct.apply(a, b, offsets, casts, key, dtype)
+    return d
+
+
+def _multiply(
+    a: Tensor,
+    b: Any,
+    offsets: Tensor,
+    casts: tuple[Cast, Cast],
+    seed: Seed,
+    stream: int,
+    dtype: Any,
+) -> Tensor:
+    arguments = (a, b, offsets, *casts[0][:2], *casts[1][:2])
+    if isinstance(b, Encoded) or all(ops.is_plain(x) for x in (a, b, offsets)):
+        return _kernel(*arguments, seed, stream, dtype)
+    d: Tensor = torch.ops.narrowcast.grouped_gemm(*arguments, ops.as_tensor(seed), stream, dtype)
+    return d
+
+
+def _kernel(
+    a: Tensor,
+    b: Any,
+    offsets: Tensor,
+    a_format: str,
+    a_rounding: str,
+    b_format: str,
+    b_rounding: str,
+    seed: Seed,
+    stream: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    casts = Cast(a_format, a_rounding), Cast(b_format, b_rounding)
+    d: Tensor = _grouped.multiply(TORCH, a, b, offsets, *casts, int(seed) % 2**64, stream, dtype)
+    return d
+
+
+def _fake(a: Tensor, b: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+    return a.new_empty(_grouped.result_shape(a, b, offsets), dtype=rest[-1])
+
+
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Any, offsets: Tensor, casts: Casts, seed: Seed, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.encoded = b if isinstance(b, Encoded) else None
+        ctx.save_for_backward(a, None if isinstance(b, Encoded) else b, offsets)
+        ctx.casts, ctx.seed = casts, seed
+        return _multiply(a, b, offsets, casts[:2], seed, 0, dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dd: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, offsets = ctx.saved_tensors
+        of_a, of_b, of_d = ctx.casts
+        if ctx.encoded is not None:  # its values are the only ones that there are
+            b, of_b = decode(ctx.encoded), Cast()
+        da = db = None
+        if ctx.needs_input_grad[0] and b.ndim == 3:
+            da = _multiply(dd, b.mT, offsets, (of_d, of_b), ctx.seed, 2, a.dtype)
+        elif ctx.needs_input_grad[0]:
+            da = _multiply(b, dd.mT, offsets, (of_b, of_d), ctx.seed, 2, a.dtype).T
+        if ctx.needs_input_grad[1]:
+            db = _multiply(a.T, dd, offsets, (of_a, of_d), ctx.seed, 4, b.dtype)
+        return da, db, None, None, None, None
+
+
+ops.register(
+    "grouped_gemm(Tensor a, Tensor b, Tensor offsets, str a_format, str a_rounding, str b_format,"
+    " str b_rounding, Tensor seed, int stream, ScalarType dtype)",
+    _kernel,
+    _fake,
+)
