@@ -29,7 +29,7 @@ include(cmake/layers.cmake)
 
 narrowcast_layer(src/formats)
 narrowcast_layer(backends/cpu PUBLIC nc_formats hwy::hwy OpenMP::OpenMP_CXX)
-narrowcast_layer(src/runtime PUBLIC nc_formats fmt::fmt-header-only PRIVATE nc_cpu ${CMAKE_DL_LIBS})
+narrowcast_layer(src/runtime PUBLIC nc_formats fmt::fmt PRIVATE nc_cpu ${CMAKE_DL_LIBS})
 narrowcast_layer(src/tuning PUBLIC nc_runtime PRIVATE SQLite::SQLite3)
 narrowcast_layer(src/ops PUBLIC nc_tuning)
 narrowcast_layer(src/train PUBLIC nc_ops PRIVATE yaml-cpp)
