@@ -32,8 +32,10 @@ narrowcast_layer(backends/cpu PUBLIC nc_formats hwy::hwy OpenMP::OpenMP_CXX)
 narrowcast_layer(src/runtime PUBLIC nc_formats fmt::fmt PRIVATE nc_cpu ${CMAKE_DL_LIBS})
 narrowcast_layer(src/tuning PUBLIC nc_runtime PRIVATE SQLite::SQLite3)
 narrowcast_layer(src/ops PUBLIC nc_tuning)
+narrowcast_layer(src/workers PUBLIC nc_ops PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 narrowcast_layer(src/train PUBLIC nc_ops PRIVATE yaml-cpp)
-narrowcast_layer(src/cli PUBLIC nc_train nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11)
+narrowcast_layer(src/cli PUBLIC nc_train nc_workers nlohmann_json::nlohmann_json
+  PRIVATE CLI11::CLI11)
 
 # Vectors of scalable width cannot live in arrays, so Arm uses NEON. SSSE3 has no rounding
 # instruction, and the AVX-512 variants add nothing that these kernels use.
@@ -51,6 +53,7 @@ else()
   include(cmake/package.cmake)
 endif()
 include(cmake/plugins.cmake)
+include(cmake/mpi.cmake)
 if(NARROWCAST_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -5,6 +5,7 @@
 #include "narrowcast/error.h"
 #include "narrowcast/format.h"
 #include "narrowcast/ops.h"
+#include "narrowcast/pin.h"
 #include "narrowcast/tensor.h"
 #include "narrowcast/tuning.h"
 #include "narrowcast/user_kernel.h"

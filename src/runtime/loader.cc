@@ -65,6 +65,11 @@ struct Loaded {
 
 }  // namespace
 
+std::vector<std::string> installed_plugin_folders() {
+  const std::vector<fs::path> folders = installed_folders();
+  return {folders.begin(), folders.end()};
+}
+
 PluginFile load_plugin_file(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) return {path, "", dlerror()};

@@ -46,6 +46,8 @@ struct PluginFile {
 
 // Loads the plug-in folders, the first time, and says what became of each file.
 const std::vector<PluginFile>& plugin_files();
+// Where the plug-ins that came with this build are.
+std::vector<std::string> installed_plugin_folders();
 PluginFile load_plugin_file(const std::string& path);
 
 }  // namespace narrowcast::runtime

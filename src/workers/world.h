@@ -1,0 +1,69 @@
+// The ranks that mpirun or srun started. Without a launcher there is one, and MPI is not loaded.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace narrowcast::workers {
+
+using Seconds = std::chrono::duration<double>;
+
+// One per process; any thread may call it. A wait that outlasts the patience throws Error, and so
+// does every later call. Collectives must come in the same order on all ranks, and so must sums.
+class World {
+ public:
+  struct Message {
+    int from;
+    std::string bytes;
+  };
+
+  // Throws Error if several ranks were launched and MPI cannot join them.
+  explicit World(Seconds patience = std::chrono::minutes(10));
+  // Finishes, unless an exception is on its way: the launcher then ends the other ranks.
+  ~World();
+  World(const World&) = delete;
+  World& operator=(const World&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  int local_rank() const { return local_rank_; }
+  int local_size() const { return local_size_; }
+  // The lowest rank on this host.
+  int host() const { return host_; }
+
+  // Collectives. Rank 0's bytes reach all; `gather` gives all ranks what each has.
+  void broadcast(std::span<std::byte> bytes);
+  std::string broadcast(std::string text);
+  std::vector<std::string> gather(const std::string& mine);
+
+  // Starts to replace each value by its sum over the ranks. They must stay until `finish_sums`.
+  void start_sum(std::span<float> values);
+  // MPI moves data only while it is called. This does so without waiting; true if all is done.
+  bool advance_sums();
+  void finish_sums();
+
+  // To another rank. Returns at once; messages from one rank arrive in order.
+  void send(int to, std::string bytes);
+  // None if no message comes within `wait`.
+  std::optional<Message> receive(Seconds wait);
+
+  // Waits for the other ranks, and leaves MPI. Collective.
+  void finish();
+  // Ends every rank.
+  [[noreturn]] void abort(int status);
+
+ private:
+  class Link;
+  std::unique_ptr<Link> link_;  // null for one rank
+  int rank_ = 0;
+  int size_ = 1;
+  int local_rank_ = 0;
+  int local_size_ = 1;
+  int host_ = 0;
+};
+
+}  // namespace narrowcast::workers
