@@ -5,8 +5,11 @@ VENV := .venv
 VENV_PYTHON := $(VENV)/bin/python
 PYTHON_BUILD := build-python
 PIP := $(VENV_PYTHON) -m pip --quiet --disable-pip-version-check
-# The release build's flags and relative paths, so that ccache serves the core.
+# The release build's compiler, flags and relative paths, so that ccache serves the core.
 export CCACHE_BASEDIR ?= $(CURDIR)
+ifeq ($(origin CXX),default)
+export CXX := c++
+endif
 PYTHON_BUILD_OPTIONS := --no-build-isolation -Cbuild-dir=$(PYTHON_BUILD) \
   $(if $(NARROWCAST_WERROR),-Ccmake.define.NARROWCAST_WERROR=$(NARROWCAST_WERROR))
 

@@ -1,5 +1,6 @@
 import importlib.metadata
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -32,7 +33,8 @@ def test_the_stub_matches_the_module():
     stub = (Path(nc.__file__).parent / "_core.pyi").read_text()
     classes = [value for value in vars(_core).values() if isinstance(value, type)]
     names = [name for owner in (_core, *classes) for name in vars(owner) if name[0] != "_"]
-    assert [n for n in names if f"def {n}(" not in stub and f"class {n}:" not in stub] == []
+    declared = re.findall(r"^ *(?:def |class )?(\w+)(?:\(|:| =)", stub, re.MULTILINE)
+    assert set(names) - set(declared) == set()
 
 
 def test_the_command_line_trains(tmp_path):
