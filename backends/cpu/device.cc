@@ -150,6 +150,23 @@ const nc_device_table kDeviceTable = {
           const auto elapsed = *static_cast<Time*>(end) - *static_cast<Time*>(start);
           return answer(seconds, std::chrono::duration<double>(elapsed).count());
         },
+    // Our memory is the host's, so the group itself is the communicator.
+    .communicator_create =
+        [](int32_t, const nc_group* group, nc_communicator* communicator, nc_error*) {
+          return answer<void*>(communicator, const_cast<nc_group*>(group));
+        },
+    .communicator_destroy = [](int32_t, nc_communicator, nc_error*) -> nc_status { return NC_OK; },
+    .all_reduce =
+        [](int32_t, nc_communicator communicator, nc_stream, float* values, size_t count,
+           nc_error* error) {
+          const auto* group = static_cast<const nc_group*>(communicator);
+          return group->start_sum(group->self, values, count, error);
+        },
+    .communicator_synchronize =
+        [](int32_t, nc_communicator communicator, nc_stream, nc_error* error) {
+          const auto* group = static_cast<const nc_group*>(communicator);
+          return group->finish_sums(group->self, error);
+        },
 };
 
 }  // namespace narrowcast::cpu

@@ -1,7 +1,8 @@
 /* The boundary between narrowcast and a back end. Plain C; a plug-in links nothing of ours.
  *
  * A plug-in exports one symbol, `narrowcast_plugin`, which leads to device tables (memory, streams,
- * events) and provider tables (kernels). Ops cross as data: a number, tensors and parameters.
+ * events, collectives) and provider tables (kernels). Ops cross as data: a number, tensors and
+ * parameters.
  *
  * Compatibility: a struct that starts with `size` only grows, at its end. The writer sets `size` to
  * its own sizeof, and the reader takes later fields as zero. Other structs are frozen. Numbers are
@@ -144,8 +145,8 @@ typedef struct nc_cast {
 
 /* ---- Ops ----
  * Each op lists its tensors in order; `?` marks optional ones and `->` starts the outputs. The
- * caller has validated shapes, and no output is empty. From EMBED to ADAMW, tensors are NC_F32
- * (token ids NC_I32) and contiguous unless stated. */
+ * caller has validated shapes, and no output is empty. From EMBED to ADAMW and from RMS_NORM to
+ * SWIGLU_BACKWARD, tensors are NC_F32 (token ids NC_I32) and contiguous unless stated. */
 enum {
   /* x -> y. nc_cast_params. y may be x itself. */
   NC_OP_QUANTIZE = 1,
@@ -159,26 +160,26 @@ enum {
   NC_OP_GEMM = 4,
   /* x[R,C] -> y[R,C], both NC_F32 with unit stride on the last axis. nc_hadamard_params. */
   NC_OP_HADAMARD = 5,
-  /* tokens[B,T], table[V,C], positions[P,C] -> y[B*T,C] */
+  /* tokens[B,T], table[V,C], positions[P,C]? -> y[B*T,C] */
   NC_OP_EMBED = 6,
-  /* tokens[B,T], dy[B*T,C] -> dtable[V,C], dpositions[P,C]; adds to both */
+  /* tokens[B,T], dy[B*T,C] -> dtable[V,C], dpositions[P,C]?; adds to both */
   NC_OP_EMBED_BACKWARD = 7,
   /* x[R,C], gain[C], bias[C] -> y[R,C], moments[R,2] (mean, 1/deviation). nc_norm_params. */
   NC_OP_LAYER_NORM = 8,
-  /* dy[R,C], x[R,C], gain[C], moments[R,2] -> dx[R,C] (added to), dgain[C], dbias[C] */
+  /* dy[R,C], x[R,C], gain[C], moments[R,2] -> dx[R,C], dgain[C], dbias[C]; adds to all */
   NC_OP_LAYER_NORM_BACKWARD = 9,
   /* x[R,C] -> y[R,C], in the tanh form */
   NC_OP_GELU = 10,
   /* dy[R,C], x[R,C] -> dx[R,C], which may be dy itself */
   NC_OP_GELU_BACKWARD = 11,
-  /* q, k, v -> y, log_sums[B,H,T]. Causal, scaled by 1/sqrt(D). q, k, v and y are [B,T,H,D] with
-   * unit stride on the last axis. */
+  /* q, k, v -> y, log_sums[B,H,T]. Causal, scaled by 1/sqrt(D). q and y are [B,T,H,D], and k and v
+   * [B,T,G,D], with unit stride on the last axis. G divides H, and head h uses keys h / (H/G). */
   NC_OP_ATTENTION = 12,
   /* dy, q, k, v, y, log_sums -> dq, dk, dv; laid out as above */
   NC_OP_ATTENTION_BACKWARD = 13,
   /* logits[R,V], targets[R] -> losses[R], dlogits[R,V]? (may be logits itself). nc_loss_params. */
   NC_OP_CROSS_ENTROPY = 14,
-  /* x[R,C] -> sums[C] */
+  /* x[R,C] -> sums[C], which it adds to */
   NC_OP_COLUMN_SUM = 15,
   /* x[N] -> norm[1], the Euclidean norm */
   NC_OP_NORM = 16,
@@ -186,7 +187,19 @@ enum {
   NC_OP_ADAMW = 17,
   /* Grouped GEMMs: see NC_GEMM_OFFSETS. nc_gemm_params. */
   NC_OP_GEMM_GROUPED_M = 18,
-  NC_OP_GEMM_GROUPED_K = 19
+  NC_OP_GEMM_GROUPED_K = 19,
+  /* x[R,C], gain[C] -> y[R,C], scales[R] (1 / root mean square). nc_norm_params. */
+  NC_OP_RMS_NORM = 20,
+  /* dy[R,C], x[R,C], gain[C], scales[R] -> dx[R,C], dgain[C]; adds to both */
+  NC_OP_RMS_NORM_BACKWARD = 21,
+  /* x, turns[P,D] -> y, which may be x itself. x and y are [B,T,H,D] with unit stride on the last
+   * axis. Row t of turns holds D/2 cosines, then D/2 sines; at position t, the point
+   * (x[i], x[i + D/2]) turns anticlockwise by angle i. Negated sines give the backward pass. */
+  NC_OP_ROTARY = 22,
+  /* x[R,2C] (C gates, then C values) -> y[R,C] = gate * sigmoid(gate) * value */
+  NC_OP_SWIGLU = 23,
+  /* dy[R,C], x[R,2C] -> dx[R,2C] */
+  NC_OP_SWIGLU_BACKWARD = 24
 };
 
 typedef struct nc_cast_params {
@@ -286,6 +299,23 @@ typedef struct nc_device_info {
 
 enum { NC_HOST_TO_DEVICE = 1, NC_DEVICE_TO_HOST = 2, NC_DEVICE_TO_DEVICE = 3 };
 
+/* The processes of a job, as their hosts reach each other. Every rank makes the same calls in the
+ * same order, one at a time. */
+typedef struct nc_group {
+  uint32_t size;
+  int32_t rank; /* from 0 */
+  int32_t ranks;
+  void* self;
+  /* Gives every rank the bytes of rank 0. */
+  nc_status (*broadcast)(void* self, void* bytes, size_t count, nc_error*);
+  /* Starts to replace host values by their sums over the ranks, which all get the same bits. The
+   * values must be left alone until `finish_sums` returns. */
+  nc_status (*start_sum)(void* self, float* values, size_t count, nc_error*);
+  nc_status (*finish_sums)(void* self, nc_error*);
+} nc_group;
+
+typedef void* nc_communicator;
+
 /* No function changes the calling thread's current device. */
 typedef struct nc_device_table {
   uint32_t size;
@@ -316,6 +346,19 @@ typedef struct nc_device_table {
   /* Waits for `end`. */
   nc_status (*event_elapsed)(int32_t device, nc_event start, nc_event end, double* seconds,
                              nc_error*);
+
+  /* Collectives: all four, or none. Every rank makes the same calls in the same order, one at a
+   * time. The group outlives the communicator. */
+  nc_status (*communicator_create)(int32_t device, const nc_group*, nc_communicator* communicator,
+                                   nc_error*);
+  /* Does not wait for other ranks, which may have failed. */
+  nc_status (*communicator_destroy)(int32_t device, nc_communicator, nc_error*);
+  /* After the stream's earlier work, starts to replace values in device memory by their sums over
+   * the ranks, which all get the same bits. */
+  nc_status (*all_reduce)(int32_t device, nc_communicator, nc_stream, float* values, size_t count,
+                          nc_error*);
+  /* Waits for the sums started on the stream; only then may their values be used. */
+  nc_status (*communicator_synchronize)(int32_t device, nc_communicator, nc_stream, nc_error*);
 } nc_device_table;
 
 /* ---- Providers ---- */

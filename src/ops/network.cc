@@ -61,6 +61,7 @@ class CheckedCall {
     call_.output(role, tensor);
   }
 
+  void absent_input(const char* role) { call_.input(role, Tensor()); }
   void absent_output(const char* role) { call_.output(role, Tensor()); }
 
   // Providers see no empty work. Sums over nothing, listed in `sums`, are zero.
@@ -118,10 +119,15 @@ void require_non_negative(const char* what, float value) {
   require_setting(what, value, std::isfinite(value) && value >= 0, "finite and at least 0");
 }
 
-void add_inputs(CheckedCall& call, const Qkv& x, Sizes shape) {
-  call.input("q", x.q, shape, Layout::unit_last_stride);
-  call.input("k", x.k, shape, Layout::unit_last_stride);
-  call.input("v", x.v, shape, Layout::unit_last_stride);
+void add_inputs(const char* op, CheckedCall& call, const Qkv& x) {
+  const auto [batch, length, heads, depth] = call.sizes<4>("q", x.q);
+  const int64_t key_heads = call.sizes<4>("k", x.k)[2];
+  if (key_heads != heads && (key_heads == 0 || key_heads > heads || heads % key_heads != 0)) {
+    refuse("{}: k has {} heads; their number must divide the {} of q", op, key_heads, heads);
+  }
+  call.input("q", x.q, x.q.shape(), Layout::unit_last_stride);
+  call.input("k", x.k, {batch, length, key_heads, depth}, Layout::unit_last_stride);
+  call.input("v", x.v, x.k.shape(), Layout::unit_last_stride);
 }
 
 }  // namespace
@@ -143,12 +149,16 @@ void embed(const Tensor& tokens, const Tensor& table, const Tensor& positions, c
   CheckedCall call("embed", NC_OP_EMBED, nullptr, tokens, stream);
   const auto [batch, length] = call.sizes<2>("tokens", tokens);
   const auto [vocabulary, width] = call.sizes<2>("table", table);
-  const int64_t longest = call.sizes<2>("positions", positions)[0];
+  const int64_t longest = positions ? call.sizes<2>("positions", positions)[0] : length;
   require_vocabulary("embed", tokens, vocabulary);
   require_positions("embed", length, longest);
   call.ids("tokens", tokens, {batch, length});
   call.input("table", table, {vocabulary, width});
-  call.input("positions", positions, {longest, width});
+  if (positions) {
+    call.input("positions", positions, {longest, width});
+  } else {
+    call.absent_input("positions");
+  }
   call.output("y", y, {batch * length, width});
   call.run_unless_empty(y);
 }
@@ -158,13 +168,17 @@ void embed_backward(const Tensor& tokens, const Tensor& dy, const Tensor& dtable
   CheckedCall call("embed_backward", NC_OP_EMBED_BACKWARD, nullptr, tokens, stream);
   const auto [batch, length] = call.sizes<2>("tokens", tokens);
   const auto [vocabulary, width] = call.sizes<2>("dtable", dtable);
-  const int64_t longest = call.sizes<2>("dpositions", dpositions)[0];
+  const int64_t longest = dpositions ? call.sizes<2>("dpositions", dpositions)[0] : length;
   require_vocabulary("embed_backward", tokens, vocabulary);
   require_positions("embed_backward", length, longest);
   call.ids("tokens", tokens, {batch, length});
   call.input("dy", dy, {batch * length, width});
   call.output("dtable", dtable, {vocabulary, width});
-  call.output("dpositions", dpositions, {longest, width});
+  if (dpositions) {
+    call.output("dpositions", dpositions, {longest, width});
+  } else {
+    call.absent_output("dpositions");
+  }
   call.run_unless_empty(dy);
 }
 
@@ -194,7 +208,33 @@ void layer_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& gain,
   call.output("dx", dx, {rows, cols});
   call.output("dgain", dgain, {cols});
   call.output("dbias", dbias, {cols});
-  call.run_unless_empty(x, {&dgain, &dbias});
+  call.run_unless_empty(x);
+}
+
+void rms_norm(const Tensor& x, const Tensor& gain, const Tensor& y, const Tensor& scales,
+              float epsilon, const OptionalStream& stream) {
+  require_non_negative("rms_norm: epsilon", epsilon);
+  const nc_norm_params params = {sizeof params, epsilon};
+  CheckedCall call("rms_norm", NC_OP_RMS_NORM, &params, x, stream);
+  const auto [rows, cols] = call.sizes<2>("x", x);
+  call.input("x", x, {rows, cols});
+  call.input("gain", gain, {cols});
+  call.output("y", y, {rows, cols});
+  call.output("scales", scales, {rows});
+  call.run_unless_empty(x, {&scales});
+}
+
+void rms_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& gain, const Tensor& scales,
+                       const Tensor& dx, const Tensor& dgain, const OptionalStream& stream) {
+  CheckedCall call("rms_norm_backward", NC_OP_RMS_NORM_BACKWARD, nullptr, dy, stream);
+  const auto [rows, cols] = call.sizes<2>("x", x);
+  call.input("dy", dy, {rows, cols});
+  call.input("x", x, {rows, cols});
+  call.input("gain", gain, {cols});
+  call.input("scales", scales, {rows});
+  call.output("dx", dx, {rows, cols});
+  call.output("dgain", dgain, {cols});
+  call.run_unless_empty(x);
 }
 
 void gelu(const Tensor& x, const Tensor& y, const OptionalStream& stream) {
@@ -215,11 +255,41 @@ void gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& dx,
   call.run_unless_empty(x);
 }
 
+void swiglu(const Tensor& x, const Tensor& y, const OptionalStream& stream) {
+  CheckedCall call("swiglu", NC_OP_SWIGLU, nullptr, x, stream);
+  const auto [rows, cols] = call.sizes<2>("y", y);
+  call.input("x", x, {rows, 2 * cols});
+  call.output("y", y, {rows, cols});
+  call.run_unless_empty(y);
+}
+
+void swiglu_backward(const Tensor& dy, const Tensor& x, const Tensor& dx,
+                     const OptionalStream& stream) {
+  CheckedCall call("swiglu_backward", NC_OP_SWIGLU_BACKWARD, nullptr, dy, stream);
+  const auto [rows, cols] = call.sizes<2>("dy", dy);
+  call.input("dy", dy, {rows, cols});
+  call.input("x", x, {rows, 2 * cols});
+  call.output("dx", dx, {rows, 2 * cols});
+  call.run_unless_empty(dy);
+}
+
+void rotary(const Tensor& x, const Tensor& turns, const Tensor& y, const OptionalStream& stream) {
+  CheckedCall call("rotary", NC_OP_ROTARY, nullptr, x, stream);
+  const auto [batch, length, heads, depth] = call.sizes<4>("x", x);
+  const int64_t longest = call.sizes<2>("turns", turns)[0];
+  if (depth % 2 != 0) refuse("rotary: a head has {} channels; it must have an even number", depth);
+  require_positions("rotary", length, longest);
+  call.input("x", x, x.shape(), Layout::unit_last_stride);
+  call.input("turns", turns, {longest, depth});
+  call.output("y", y, x.shape(), Layout::unit_last_stride, &x);
+  call.run_unless_empty(x);
+}
+
 void attention(const Qkv& x, const Tensor& y, const Tensor& log_sums,
                const OptionalStream& stream) {
   CheckedCall call("attention", NC_OP_ATTENTION, nullptr, x.q, stream);
   const auto [batch, length, heads, depth] = call.sizes<4>("q", x.q);
-  add_inputs(call, x, x.q.shape());
+  add_inputs("attention", call, x);
   call.output("y", y, x.q.shape(), Layout::unit_last_stride);
   call.output("log_sums", log_sums, {batch, heads, length});
   call.run_unless_empty(y, {&log_sums});
@@ -231,12 +301,12 @@ void attention_backward(const Tensor& dy, const Qkv& x, const Tensor& y, const T
   const auto [batch, length, heads, depth] = call.sizes<4>("q", x.q);
   const Sizes shape = x.q.shape();
   call.input("dy", dy, shape, Layout::unit_last_stride);
-  add_inputs(call, x, shape);
+  add_inputs("attention_backward", call, x);
   call.input("y", y, shape, Layout::unit_last_stride);
   call.input("log_sums", log_sums, {batch, heads, length});
   call.output("dq", dx.q, shape, Layout::unit_last_stride);
-  call.output("dk", dx.k, shape, Layout::unit_last_stride);
-  call.output("dv", dx.v, shape, Layout::unit_last_stride);
+  call.output("dk", dx.k, x.k.shape(), Layout::unit_last_stride);
+  call.output("dv", dx.v, x.k.shape(), Layout::unit_last_stride);
   call.run_unless_empty(y);
 }
 
@@ -262,7 +332,7 @@ void column_sum(const Tensor& x, const Tensor& sums, const OptionalStream& strea
   const auto [rows, cols] = call.sizes<2>("x", x);
   call.input("x", x, {rows, cols});
   call.output("sums", sums, {cols});
-  call.run_unless_empty(x, {&sums});
+  call.run_unless_empty(x);
 }
 
 void norm(const Tensor& x, const Tensor& result, const OptionalStream& stream) {

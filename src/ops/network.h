@@ -20,7 +20,7 @@ using OptionalStream = std::optional<Stream>;
 void hadamard(const Tensor& x, const Tensor& y, int axis, uint32_t signs,
               const OptionalStream& stream = {});
 
-// tokens[B,T], table[V,C], positions[P,C] with P >= T -> y[B*T,C]
+// tokens[B,T], table[V,C], positions[P,C] with P >= T, or absent -> y[B*T,C]
 void embed(const Tensor& tokens, const Tensor& table, const Tensor& positions, const Tensor& y,
            const OptionalStream& stream = {});
 // Adds to dtable and dpositions.
@@ -30,10 +30,17 @@ void embed_backward(const Tensor& tokens, const Tensor& dy, const Tensor& dtable
 // x[R,C], gain[C], bias[C] -> y[R,C], moments[R,2]
 void layer_norm(const Tensor& x, const Tensor& gain, const Tensor& bias, const Tensor& y,
                 const Tensor& moments, float epsilon, const OptionalStream& stream = {});
-// Adds to dx, and overwrites dgain and dbias.
+// Adds to dx, dgain and dbias.
 void layer_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& gain,
                          const Tensor& moments, const Tensor& dx, const Tensor& dgain,
                          const Tensor& dbias, const OptionalStream& stream = {});
+
+// x[R,C], gain[C] -> y[R,C], scales[R]
+void rms_norm(const Tensor& x, const Tensor& gain, const Tensor& y, const Tensor& scales,
+              float epsilon, const OptionalStream& stream = {});
+// Adds to dx and dgain.
+void rms_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& gain, const Tensor& scales,
+                       const Tensor& dx, const Tensor& dgain, const OptionalStream& stream = {});
 
 // x[R,C] -> y[R,C], in the tanh form.
 void gelu(const Tensor& x, const Tensor& y, const OptionalStream& stream = {});
@@ -41,7 +48,18 @@ void gelu(const Tensor& x, const Tensor& y, const OptionalStream& stream = {});
 void gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& dx,
                    const OptionalStream& stream = {});
 
-// Each is [B,T,H,D] with unit stride on the last axis, so they may be columns of one matrix.
+// x[R,2C], gates before values -> y[R,C]
+void swiglu(const Tensor& x, const Tensor& y, const OptionalStream& stream = {});
+void swiglu_backward(const Tensor& dy, const Tensor& x, const Tensor& dx,
+                     const OptionalStream& stream = {});
+
+// x and y are [B,T,H,D] with unit stride on the last axis; y may be x. turns is [P,D] with P >= T:
+// for each position, D/2 cosines and then D/2 sines. Negated sines give the backward pass.
+void rotary(const Tensor& x, const Tensor& turns, const Tensor& y,
+            const OptionalStream& stream = {});
+
+// q is [B,T,H,D], and k and v are [B,T,G,D], where G divides H. Each has unit stride on the last
+// axis, so they may be columns of one matrix.
 struct Qkv {
   Tensor q;
   Tensor k;
@@ -60,7 +78,7 @@ void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& lo
                    const Tensor& dlogits = {}, float gradient_scale = 1,
                    const OptionalStream& stream = {});
 
-// x[R,C] -> sums[C]
+// Adds the rows of x[R,C] to sums[C].
 void column_sum(const Tensor& x, const Tensor& sums, const OptionalStream& stream = {});
 
 // x[N] -> result[1], the Euclidean norm.

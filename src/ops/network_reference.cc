@@ -13,6 +13,8 @@ constexpr double kGeluScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 
 double gelu_tanh(double x) { return std::tanh(kGeluScale * (x + kGeluCubic * x * x * x)); }
 
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 // Turns scores into probabilities, and returns the logarithm of the sum of their exponentials.
 double softmax(std::vector<double>& scores) {
   const double largest = std::ranges::max(scores);
@@ -29,13 +31,14 @@ struct Query {
   int64_t head;
   int64_t first_col;
   int64_t end_col;
+  int64_t key_shift;  // from a column of q to that of k and v
   double scale;
   std::vector<double> p = {};
   double log_sum = 0;
 
   double dot(const Matrix& queries, const Matrix& keys, int64_t key) const {
     double sum = 0;
-    for (int64_t c = first_col; c < end_col; ++c) sum += queries(row, c) * keys(key, c);
+    for (int64_t c = first_col; c < end_col; ++c) sum += queries(row, c) * keys(key, c + key_shift);
     return sum;
   }
 };
@@ -45,8 +48,14 @@ void for_each_query(const QkvMatrices& x, int64_t length, int64_t heads, const B
   const int64_t depth = x.q.cols / heads;
   for (int64_t row = 0; row < x.q.rows; ++row) {
     for (int64_t head = 0; head < heads; ++head) {
-      Query query = {row,          row - row % length, head,
-                     head * depth, (head + 1) * depth, 1 / std::sqrt(depth)};
+      const int64_t key_head = head / (x.q.cols / x.k.cols);
+      Query query = {.row = row,
+                     .first_key = row - row % length,
+                     .head = head,
+                     .first_col = head * depth,
+                     .end_col = (head + 1) * depth,
+                     .key_shift = (key_head - head) * depth,
+                     .scale = 1 / std::sqrt(depth)};
       for (int64_t key = query.first_key; key <= row; ++key) {
         query.p.push_back(query.scale * query.dot(x.q, x.k, key));
       }
@@ -80,7 +89,9 @@ Matrix hadamard(const Matrix& x, int axis, uint32_t signs) {
 Matrix embed(const Ids& tokens, int64_t length, const Matrix& table, const Matrix& positions) {
   Matrix y(std::ssize(tokens), table.cols);
   for (int64_t r = 0; r < y.rows; ++r) {
-    for (int64_t c = 0; c < y.cols; ++c) y(r, c) = table(tokens[r], c) + positions(r % length, c);
+    for (int64_t c = 0; c < y.cols; ++c) {
+      y(r, c) = table(tokens[r], c) + (positions.rows > 0 ? positions(r % length, c) : 0);
+    }
   }
   return y;
 }
@@ -90,7 +101,7 @@ void embed_backward(const Ids& tokens, int64_t length, const Matrix& dy, Matrix&
   for (int64_t r = 0; r < dy.rows; ++r) {
     for (int64_t c = 0; c < dy.cols; ++c) {
       dtable(tokens[r], c) += dy(r, c);
-      dpositions(r % length, c) += dy(r, c);
+      if (dpositions.rows > 0) dpositions(r % length, c) += dy(r, c);
     }
   }
 }
@@ -133,6 +144,35 @@ NormGradients layer_norm_backward(const Matrix& dy, const Matrix& x, const Matri
   return out;
 }
 
+Normalized rms_norm(const Matrix& x, const Matrix& gain, double epsilon) {
+  Normalized out = {Matrix(x.rows, x.cols), Matrix(1, x.rows)};
+  for (int64_t r = 0; r < x.rows; ++r) {
+    double squares = 0;
+    for (int64_t c = 0; c < x.cols; ++c) squares += x(r, c) * x(r, c);
+    const double scale = 1 / std::sqrt(squares / static_cast<double>(x.cols) + epsilon);
+    for (int64_t c = 0; c < x.cols; ++c) out.y(r, c) = x(r, c) * scale * gain(0, c);
+    out.moments(0, r) = scale;
+  }
+  return out;
+}
+
+NormGradients rms_norm_backward(const Matrix& dy, const Matrix& x, const Matrix& gain,
+                                const Matrix& scales) {
+  NormGradients out = {Matrix(x.rows, x.cols), Matrix(1, x.cols), Matrix()};
+  for (int64_t r = 0; r < x.rows; ++r) {
+    const auto normal = [&](int64_t c) { return x(r, c) * scales(0, r); };
+    double slope = 0;
+    for (int64_t c = 0; c < x.cols; ++c) {
+      slope += dy(r, c) * gain(0, c) * normal(c) / static_cast<double>(x.cols);
+      out.dgain(0, c) += dy(r, c) * normal(c);
+    }
+    for (int64_t c = 0; c < x.cols; ++c) {
+      out.dx(r, c) = (dy(r, c) * gain(0, c) - normal(c) * slope) * scales(0, r);
+    }
+  }
+  return out;
+}
+
 Matrix gelu(const Matrix& x) {
   Matrix y = x;
   for (double& value : y.values) value *= (1 + gelu_tanh(value)) / 2;
@@ -149,13 +189,50 @@ Matrix gelu_backward(const Matrix& dy, const Matrix& x) {
   return dx;
 }
 
+Matrix swiglu(const Matrix& x) {
+  Matrix y(x.rows, x.cols / 2);
+  for (int64_t r = 0; r < y.rows; ++r) {
+    for (int64_t c = 0; c < y.cols; ++c) y(r, c) = x(r, c) * sigmoid(x(r, c)) * x(r, y.cols + c);
+  }
+  return y;
+}
+
+Matrix swiglu_backward(const Matrix& dy, const Matrix& x) {
+  Matrix dx(x.rows, x.cols);
+  for (int64_t r = 0; r < dy.rows; ++r) {
+    for (int64_t c = 0; c < dy.cols; ++c) {
+      const double gate = x(r, c);
+      const double open = sigmoid(gate);
+      dx(r, c) = dy(r, c) * x(r, dy.cols + c) * open * (1 + gate * (1 - open));
+      dx(r, dy.cols + c) = dy(r, c) * gate * open;
+    }
+  }
+  return dx;
+}
+
+Matrix rotary(const Matrix& x, int64_t length, const Matrix& turns) {
+  Matrix y = x;
+  const int64_t half = turns.cols / 2;
+  for (int64_t r = 0; r < x.rows; ++r) {
+    for (int64_t head = 0; head < x.cols; head += turns.cols) {
+      for (int64_t i = 0; i < half; ++i) {
+        const double cosine = turns(r % length, i);
+        const double sine = turns(r % length, half + i);
+        y(r, head + i) = x(r, head + i) * cosine - x(r, head + half + i) * sine;
+        y(r, head + half + i) = x(r, head + half + i) * cosine + x(r, head + i) * sine;
+      }
+    }
+  }
+  return y;
+}
+
 Attended attention(const QkvMatrices& x, int64_t length, int64_t heads) {
   Attended out = {Matrix(x.q.rows, x.q.cols), Matrix(x.q.rows / length * heads, length)};
   for_each_query(x, length, heads, [&](const Query& query) {
     out.log_sums(query.row / length * heads + query.head, query.row % length) = query.log_sum;
     for (int64_t key = query.first_key; key <= query.row; ++key) {
       for (int64_t c = query.first_col; c < query.end_col; ++c) {
-        out.y(query.row, c) += query.p[key - query.first_key] * x.v(key, c);
+        out.y(query.row, c) += query.p[key - query.first_key] * x.v(key, c + query.key_shift);
       }
     }
   });
@@ -164,8 +241,8 @@ Attended attention(const QkvMatrices& x, int64_t length, int64_t heads) {
 
 QkvMatrices attention_backward(const Matrix& dy, const QkvMatrices& x, int64_t length,
                                int64_t heads) {
-  const Matrix zeros(dy.rows, dy.cols);
-  QkvMatrices dx = {zeros, zeros, zeros};
+  const Matrix zeros(x.k.rows, x.k.cols);
+  QkvMatrices dx = {Matrix(dy.rows, dy.cols), zeros, zeros};
   for_each_query(x, length, heads, [&](const Query& query) {
     double mean = 0;
     for (int64_t key = query.first_key; key <= query.row; ++key) {
@@ -175,9 +252,9 @@ QkvMatrices attention_backward(const Matrix& dy, const QkvMatrices& x, int64_t l
       const double p = query.p[key - query.first_key];
       const double dproduct = p * (query.dot(dy, x.v, key) - mean) * query.scale;
       for (int64_t c = query.first_col; c < query.end_col; ++c) {
-        dx.q(query.row, c) += dproduct * x.k(key, c);
-        dx.k(key, c) += dproduct * x.q(query.row, c);
-        dx.v(key, c) += p * dy(query.row, c);
+        dx.q(query.row, c) += dproduct * x.k(key, c + query.key_shift);
+        dx.k(key, c + query.key_shift) += dproduct * x.q(query.row, c);
+        dx.v(key, c + query.key_shift) += p * dy(query.row, c);
       }
     }
   });

@@ -1,5 +1,5 @@
 // The network ops in plain fp64 code: the specification of the kernels. Arguments are as in
-// network.h, but dense, on the host and unchecked.
+// network.h, but dense, on the host and unchecked. A result is what the op adds, where it adds.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +27,7 @@ using Ids = std::vector<int32_t>;
 
 Matrix hadamard(const Matrix& x, int axis, uint32_t signs);
 
+// Positions that are absent have no rows.
 Matrix embed(const Ids& tokens, int64_t length, const Matrix& table, const Matrix& positions);
 // Adds to dtable and dpositions.
 void embed_backward(const Ids& tokens, int64_t length, const Matrix& dy, Matrix& dtable,
@@ -45,8 +46,18 @@ Normalized layer_norm(const Matrix& x, const Matrix& gain, const Matrix& bias, d
 NormGradients layer_norm_backward(const Matrix& dy, const Matrix& x, const Matrix& gain,
                                   const Matrix& moments);
 
+// Here `moments` is the one row of scales, and there is no dbias.
+Normalized rms_norm(const Matrix& x, const Matrix& gain, double epsilon);
+NormGradients rms_norm_backward(const Matrix& dy, const Matrix& x, const Matrix& gain,
+                                const Matrix& scales);
+
 Matrix gelu(const Matrix& x);
 Matrix gelu_backward(const Matrix& dy, const Matrix& x);
+
+Matrix swiglu(const Matrix& x);
+Matrix swiglu_backward(const Matrix& dy, const Matrix& x);
+
+Matrix rotary(const Matrix& x, int64_t length, const Matrix& turns);
 
 struct QkvMatrices {
   Matrix q;
@@ -57,6 +68,7 @@ struct Attended {
   Matrix y;
   Matrix log_sums;  // B*H x T
 };
+// `heads` counts those of q; k and v may have fewer.
 Attended attention(const QkvMatrices& x, int64_t length, int64_t heads);
 QkvMatrices attention_backward(const Matrix& dy, const QkvMatrices& x, int64_t length,
                                int64_t heads);

@@ -44,6 +44,10 @@ nc_device_table read_devices(const nc_device_table* table) {
                   t.copy, t.fill, t.stream_create, t.stream_destroy, t.stream_synchronize,
                   t.stream_wait, t.stream_capturing, t.event_create, t.event_destroy,
                   t.event_record, t.event_query, t.event_elapsed);
+  if (t.communicator_create != nullptr) {
+    require_entries("device table", t.communicator_destroy, t.all_reduce,
+                    t.communicator_synchronize);
+  }
   return t;
 }
 

@@ -95,6 +95,8 @@ std::vector<float> Transformer::losses_and_gradients(const Parameters& weights, 
   const Tensor& dlogits = at_.logits;
   ops::cross_entropy(at_.logits, at_.targets, at_.losses, dlogits,
                      1 / static_cast<float>(shape_.tokens()), stream_);
+  const Tensor& flat = gradients.flat();
+  runtime::fill_bytes(flat.slice(0, gradients.matrix_count(), flat.count()), 0, stream_);
   head().input_gradient(dlogits, weights.tokens(), at_.dnarrow);
   head().weight_gradient(dlogits, at_.head_input.values, gradients.tokens());
   runtime::fill_bytes(at_.dresidual, 0, stream_);

@@ -24,6 +24,11 @@ TEST(Arguments, ShapesTypesAndLayoutsAreChecked) {
   const Tensor q = zeros({1, 3, 2, 2});
   EXPECT_REFUSED(ops::attention({q, q, zeros({1, 2, 2, 2})}, zeros(q.shape()), zeros({1, 2, 3})),
                  "v is 1x2x2x2", "1x3x2x2");
+  const Tensor k = zeros({1, 3, 3, 2});
+  EXPECT_REFUSED(ops::attention({q, k, k}, zeros(q.shape()), zeros({1, 2, 3})), "k has 3 heads");
+  EXPECT_REFUSED(ops::swiglu(x, zeros({3, 3})), "x is 3x4", "must be 3x6");
+  EXPECT_REFUSED(ops::rotary(q, zeros({2, 2}), q), "3 tokens", "at most 2");
+  EXPECT_REFUSED(ops::rotary(zeros({1, 1, 1, 3}), zeros({1, 3}), q), "3 channels", "even");
 }
 
 TEST(Arguments, OutputsMayNotOverlap) {
@@ -84,7 +89,13 @@ TEST(Arguments, EmptyTensorsWorkAndTheirSumsAreZero) {
   ops::attention({q, q, q}, q, zeros({2, 3, 0}));
   ops::attention_backward(q, {q, q, q}, q, zeros({2, 3, 0}), {q, q, q});
 
-  const std::array sums = {arena.blank({4}), arena.blank({4}), arena.blank({4}), arena.blank({1})};
+  ops::rms_norm(none(), zeros({4}), none(), zeros({0}), 1e-5F);
+  ops::rms_norm_backward(none(), none(), zeros({4}), zeros({0}), none(), zeros({4}));
+  ops::swiglu(none(), zeros({0, 2}));
+  ops::swiglu_backward(zeros({0, 2}), none(), none());
+  ops::rotary(q, none(), q);
+
+  const std::array sums = {zeros({4}), zeros({4}), zeros({4}), arena.blank({1})};
   ops::layer_norm_backward(none(), none(), zeros({4}), zeros({0, 2}), none(), sums[0], sums[1]);
   ops::column_sum(none(), sums[2]);
   ops::norm(zeros({0}), sums[3]);

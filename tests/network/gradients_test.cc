@@ -56,8 +56,8 @@ TEST_F(GradientCheck, LayerNorm) {
   const Matrix dy = next(5, 19);
   const Tensor moments = arena.blank({5, 2});
   const Tensor dx = Tensor::zeros({5, 19});
-  const Tensor dgain = arena.blank({19});
-  const Tensor dbias = arena.blank({19});
+  const Tensor dgain = Tensor::zeros({19});
+  const Tensor dbias = Tensor::zeros({19});
   ops::layer_norm(arena.matrix(x), arena.vector(gain), arena.vector(bias), arena.blank({5, 19}),
                   moments, 0.125);
   ops::layer_norm_backward(arena.matrix(dy), arena.matrix(x), arena.vector(gain), moments, dx,
@@ -68,6 +68,28 @@ TEST_F(GradientCheck, LayerNorm) {
   expect_gradient(dbias, bias, dy, forward);
 }
 
+TEST_F(GradientCheck, RmsNorm) {
+  Matrix x = next(5, 19);
+  Matrix gain = next(1, 19);
+  const Matrix dy = next(5, 19);
+  const Tensor scales = arena.blank({5});
+  const Tensor dx = Tensor::zeros({5, 19});
+  const Tensor dgain = Tensor::zeros({19});
+  ops::rms_norm(arena.matrix(x), arena.vector(gain), arena.blank({5, 19}), scales, 0.125);
+  ops::rms_norm_backward(arena.matrix(dy), arena.matrix(x), arena.vector(gain), scales, dx, dgain);
+  const auto forward = [&] { return reference::rms_norm(x, gain, 0.125).y; };
+  expect_gradient(dx, x, dy, forward);
+  expect_gradient(dgain, gain, dy, forward);
+}
+
+TEST_F(GradientCheck, Swiglu) {
+  Matrix x = next(5, 38, 5);
+  const Matrix dy = next(5, 19);
+  const Tensor dx = arena.blank({5, 38});
+  ops::swiglu_backward(arena.matrix(dy), arena.matrix(x), dx);
+  expect_gradient(dx, x, dy, [&] { return reference::swiglu(x); });
+}
+
 TEST_F(GradientCheck, Gelu) {
   Matrix x = next(5, 19, 5);
   const Matrix dy = next(5, 19);
@@ -76,13 +98,15 @@ TEST_F(GradientCheck, Gelu) {
   expect_gradient(dx, x, dy, [&] { return reference::gelu(x); });
 }
 
-TEST_F(GradientCheck, Attention) {
+TEST_F(GradientCheck, AttentionWithSharedKeys) {
   const std::vector<int64_t> shape = {1, 35, 2, 3};
-  reference::QkvMatrices x = {next(35, 6, 2), next(35, 6, 2), next(35, 6)};
+  reference::QkvMatrices x = {next(35, 6, 2), next(35, 3, 2), next(35, 3)};
   const Matrix dy = next(35, 6);
-  const auto heads = [&](const Matrix& values) { return arena.matrix(values).reshaped(shape); };
+  const auto heads = [&](const Matrix& values) {
+    return arena.matrix(values).reshaped({1, 35, values.cols / 3, 3});
+  };
   const ops::Qkv qkv = {heads(x.q), heads(x.k), heads(x.v)};
-  const ops::Qkv dx = {arena.blank(shape), arena.blank(shape), arena.blank(shape)};
+  const ops::Qkv dx = {arena.blank(shape), arena.blank(qkv.k.shape()), arena.blank(qkv.k.shape())};
   const Tensor y = arena.blank(shape);
   const Tensor log_sums = arena.blank({1, 2, 35});
   ops::attention(qkv, y, log_sums);

@@ -75,6 +75,72 @@ TEST_P(RowOps, Embedding) {
   expect_everywhere(op, wanted, kTolerance);
 }
 
+TEST_P(RowOps, EmbeddingWithoutPositions) {
+  const Ids tokens = random_ids(random, rows, 11);
+  const Matrix table = random_matrix(random, 11, cols);
+  const Matrix dy = next();
+  Matrix none;
+  Results wanted = {reference::embed(tokens, rows, table, none), table};
+  reference::embed_backward(tokens, rows, dy, wanted[1], none);
+  const auto op = [&](Arena& arena) {
+    const Tensor y = arena.blank({rows, cols});
+    const Tensor words = arena.matrix(table);
+    ops::embed(Arena::ids(tokens, {1, rows}), words, {}, y);
+    ops::embed_backward(Arena::ids(tokens, {1, rows}), arena.matrix(dy), words, {});
+    return Results{read(y), read(words)};
+  };
+  expect_everywhere(op, wanted, kTolerance);
+}
+
+TEST_P(RowOps, RmsNorm) {
+  const Matrix x = next(2, 1);
+  const Matrix gain = next_row();
+  const Matrix dy = next();
+  const Matrix dx_before = next();
+  const auto [y, scales] = reference::rms_norm(x, gain, 0.01F);
+  const auto gradients = reference::rms_norm_backward(dy, x, gain, scales);
+  const auto op = [&](Arena& arena) {
+    const std::array out = {arena.blank({rows, cols}), arena.blank({rows}), arena.matrix(dx_before),
+                            arena.vector(gain)};
+    ops::rms_norm(arena.matrix(x), arena.vector(gain), out[0], out[1], 0.01F);
+    ops::rms_norm_backward(arena.matrix(dy), arena.matrix(x), arena.vector(gain), out[1], out[2],
+                           out[3]);
+    return Results{read(out[0]), read(out[1]), read(out[2]), read(out[3])};
+  };
+  expect_everywhere(op, {y, scales, sum(gradients.dx, dx_before), sum(gradients.dgain, gain)},
+                    kTolerance * std::max(1.0, std::sqrt(cols) / 32));
+}
+
+TEST_P(RowOps, Swiglu) {
+  const Matrix x = random_matrix(random, rows, 2 * cols, 6);
+  const Matrix dy = next();
+  const auto op = [&](Arena& arena) {
+    const std::array out = {arena.blank({rows, cols}), arena.blank({rows, 2 * cols})};
+    ops::swiglu(arena.matrix(x), out[0]);
+    ops::swiglu_backward(arena.matrix(dy), arena.matrix(x), out[1]);
+    return Results{read(out[0]), read(out[1])};
+  };
+  expect_everywhere(op, {reference::swiglu(x), reference::swiglu_backward(dy, x)}, kTolerance);
+}
+
+TEST_P(RowOps, Rotary) {
+  const int64_t length = rows % 3 == 0 ? rows / 3 : rows;
+  const Matrix x = random_matrix(random, rows, 4 * cols);
+  const Matrix turns = random_matrix(random, length + 1, 2 * cols);
+  const auto op = [&](Arena& arena) {
+    const Tensor y = arena.blank({rows / length, length, 2, 2 * cols});
+    const Tensor in_place = arena.matrix(x).reshaped(y.shape());
+    ops::rotary(in_place, arena.matrix(turns), y);
+    for (const int64_t head : {0, 1}) {
+      const Tensor part = in_place.slice(2, head, head + 1);
+      ops::rotary(part, arena.matrix(turns), part);
+    }
+    return Results{read(y), read(in_place)};
+  };
+  const Matrix wanted = reference::rotary(x, length, turns);
+  expect_everywhere(op, {wanted, wanted}, kTolerance);
+}
+
 TEST_P(RowOps, LayerNorm) {
   const Matrix x = next(2, 1);
   const Matrix gain = next_row();
@@ -85,14 +151,14 @@ TEST_P(RowOps, LayerNorm) {
   const auto [dx, dgain, dbias] = reference::layer_norm_backward(dy, x, gain, moments);
   const auto op = [&](Arena& arena) {
     const std::array out = {arena.blank({rows, cols}), arena.blank({rows, 2}),
-                            arena.matrix(dx_before), arena.blank({cols}), arena.blank({cols})};
+                            arena.matrix(dx_before), arena.vector(bias), arena.vector(gain)};
     ops::layer_norm(arena.matrix(x), arena.vector(gain), arena.vector(bias), out[0], out[1], 0.01F);
     ops::layer_norm_backward(arena.matrix(dy), arena.matrix(x), arena.vector(gain), out[1], out[2],
                              out[3], out[4]);
     return Results{read(out[0]), read(out[1]), read(out[2]), read(out[3]), read(out[4])};
   };
   // A row is summed in fp32, whose error grows with the root of the length.
-  expect_everywhere(op, {y, moments, sum(dx, dx_before), dgain, dbias},
+  expect_everywhere(op, {y, moments, sum(dx, dx_before), sum(dgain, bias), sum(dbias, gain)},
                     kTolerance * std::max(1.0, std::sqrt(cols) / 32));
 }
 
@@ -130,12 +196,13 @@ TEST_P(RowOps, CrossEntropy) {
 
 TEST_P(RowOps, ColumnSum) {
   const Matrix x = next();
+  const Matrix before = next_row();
   const auto op = [&](Arena& arena) {
-    const Tensor sums = arena.blank({cols});
+    const Tensor sums = arena.vector(before);
     ops::column_sum(arena.matrix(x), sums);
     return Results{read(sums)};
   };
-  expect_everywhere(op, {reference::column_sum(x)}, kTolerance);
+  expect_everywhere(op, {sum(reference::column_sum(x), before)}, kTolerance);
 }
 
 TEST_P(RowOps, NormEvenWhereSquaresLeaveFp32) {
@@ -177,13 +244,15 @@ struct AttentionShape {
   int64_t heads;
   int64_t depth;
   double spread;
+  int64_t key_heads = heads;
 };
 
 Matrix side_by_side(const reference::QkvMatrices& x) {
-  Matrix all(x.q.rows, 3 * x.q.cols);
+  Matrix all(x.q.rows, x.q.cols + 2 * x.k.cols);
+  auto next = all.values.begin();
   for (int64_t r = 0; r < all.rows; ++r) {
-    for (int64_t c = 0; c < all.cols; ++c) {
-      all(r, c) = std::array{&x.q, &x.k, &x.v}.at(c / x.q.cols)->operator()(r, c % x.q.cols);
+    for (const Matrix* part : {&x.q, &x.k, &x.v}) {
+      next = std::copy_n(part->values.begin() + r * part->cols, part->cols, next);
     }
   }
   return all;
@@ -193,9 +262,10 @@ Matrix side_by_side(const reference::QkvMatrices& x) {
 Results run_attention(Arena& arena, const AttentionShape& s, const reference::QkvMatrices& x,
                       const Matrix& dy) {
   const auto split = [&](const Tensor& matrix) {
-    const Tensor all = matrix.reshaped({s.batch, s.length, 3 * s.heads, s.depth});
-    return ops::Qkv{all.slice(2, 0, s.heads), all.slice(2, s.heads, 2 * s.heads),
-                    all.slice(2, 2 * s.heads, 3 * s.heads)};
+    const int64_t first_value = s.heads + s.key_heads;
+    const Tensor all = matrix.reshaped({s.batch, s.length, first_value + s.key_heads, s.depth});
+    return ops::Qkv{all.slice(2, 0, s.heads), all.slice(2, s.heads, first_value),
+                    all.slice(2, first_value, all.size(2))};
   };
   const Tensor qkv = arena.matrix(side_by_side(x));
   const Tensor dqkv = arena.blank(qkv.shape());
@@ -215,13 +285,16 @@ TEST(Attention, MatchesTheReference) {
                                                              {1, 32, 2, 32, 1},
                                                              {2, 33, 2, 17, 2},
                                                              {1, 101, 3, 40, 2},
+                                                             {2, 37, 6, 10, 1, 2},
+                                                             {1, 9, 3, 4, 1, 1},
                                                              {1, 70, 2, 4, 12}}) {
     SCOPED_TRACE(s.length);
-    const auto next = [&](double spread) {
-      return random_matrix(random, s.batch * s.length, s.heads * s.depth, spread);
+    const auto next = [&](int64_t heads, double spread) {
+      return random_matrix(random, s.batch * s.length, heads * s.depth, spread);
     };
-    const reference::QkvMatrices x = {next(s.spread), next(s.spread), next(1)};
-    const Matrix dy = next(1);
+    const reference::QkvMatrices x = {next(s.heads, s.spread), next(s.key_heads, s.spread),
+                                      next(s.key_heads, 1)};
+    const Matrix dy = next(s.heads, 1);
     const auto [y, log_sums] = reference::attention(x, s.length, s.heads);
     const Matrix dx = side_by_side(reference::attention_backward(dy, x, s.length, s.heads));
     // A score's absolute error is a probability's relative error.

@@ -105,6 +105,10 @@ const nc_device_table kDevices = {
         [](int32_t, nc_event start, nc_event end, double* seconds, nc_error*) {
           return answer(seconds, *static_cast<double*>(end) - *static_cast<double*>(start));
         },
+    .communicator_create = nullptr,
+    .communicator_destroy = nullptr,
+    .all_reduce = nullptr,
+    .communicator_synchronize = nullptr,
 };
 
 nc_status list(void* self, const nc_problem* problem, void (*offer)(void*, const nc_candidate*),

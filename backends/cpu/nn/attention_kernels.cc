@@ -245,7 +245,7 @@ struct SoftmaxGradient {
 };
 
 void backward(ConstRows dy, const Head<const float>& x, ConstRows y, const float* log_sums,
-              const Head<float>& dx, Scratch<float>& scratch) {
+              const Head<float>& dx, bool adds_to_keys, Scratch<float>& scratch) {
   const int64_t depth = x.q.cols;
   Panels panels(scratch, x.q, 4, 5);
   const Rows k = panels.whole_head();
@@ -259,8 +259,13 @@ void backward(ConstRows dy, const Head<const float>& x, ConstRows y, const float
   const Rows dq = panels.block();
   pack(x.k, 1, k);
   pack(x.v, 1, v);
-  clear(dk);
-  clear(dv);
+  if (adds_to_keys) {
+    pack(dx.k.view(), 1, dk);
+    pack(dx.v.view(), 1, dv);
+  } else {
+    clear(dk);
+    clear(dv);
+  }
   Scores scores;
   Scores gradients;
   for (int64_t first = 0; first < y.rows; first += kBlock) {

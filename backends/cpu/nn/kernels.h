@@ -13,8 +13,9 @@ using ConstRows = Tile<const float>;
 
 inline constexpr int64_t kHadamardGroup = 16;
 
+// Gradients of norms are added to.
 struct NormGradients {
-  Rows dx;  // added to
+  Rows dx;
   float* dgain;
   float* dbias;
 };
@@ -34,12 +35,19 @@ struct RowKernels {
   // Mixes the kHadamardGroup rows of `x`.
   void (*hadamard)(ConstRows x, uint32_t signs, Rows y);
   void (*add)(const float* a, const float* b, int64_t count, float* sum);
-  void (*column_sum)(ConstRows x, float* sums);
+  void (*add_rows)(ConstRows x, float* sums);
   double (*sum_of_squares)(const float* x, int64_t count);
   void (*layer_norm)(ConstRows x, const float* gain, const float* bias, float epsilon, Rows y,
                      float* moments);
   void (*layer_norm_backward)(ConstRows dy, ConstRows x, const float* gain, const float* moments,
                               const NormGradients& out);
+  void (*rms_norm)(ConstRows x, const float* gain, float epsilon, Rows y, float* scales);
+  void (*rms_norm_backward)(ConstRows dy, ConstRows x, const float* gain, const float* scales,
+                            Rows dx, float* dgain);
+  // The rows are the heads of one token.
+  void (*rotary)(ConstRows x, const float* turn, Rows y);
+  void (*swiglu)(ConstRows x, Rows y);
+  void (*swiglu_backward)(ConstRows dy, ConstRows x, Rows dx);
   void (*gelu)(const float* x, int64_t count, float* y);
   void (*gelu_backward)(const float* dy, const float* x, int64_t count, float* dx);
   // Returns one row's loss. `dlogits` may be null.
@@ -59,8 +67,9 @@ struct Head {
 
 struct AttentionKernels {
   void (*forward)(const Head<const float>& x, Rows y, float* log_sums, Scratch<float>&);
+  // If `adds_to_keys`, dx.k and dx.v hold the sums of earlier heads that share them.
   void (*backward)(ConstRows dy, const Head<const float>& x, ConstRows y, const float* log_sums,
-                   const Head<float>& dx, Scratch<float>&);
+                   const Head<float>& dx, bool adds_to_keys, Scratch<float>&);
 };
 
 // For the best vector target that the processor has.

@@ -24,6 +24,7 @@ constexpr int64_t kCostlyGrain = kGrain / 4;
 constexpr int64_t kFewestSummedRows = 32;
 
 float* floats(const nc_problem& p, int index) { return static_cast<float*>(p.tensors[index].data); }
+bool is_present(const nc_problem& p, int index) { return p.tensors[index].dtype != NC_ABSENT; }
 int64_t count_of(const nc_problem& p, int index) {
   return formats::element_count(p.tensors[index]);
 }
@@ -108,7 +109,11 @@ void embed(const nc_problem& p) {
   const int64_t length = p.tensors[0].shape[1];
   parallel_for(p.parallelism, y.rows, kGrain / y.cols, [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
-      kernels.add(table.row(tokens[r]), positions.row(r % length), y.cols, y.row(r));
+      if (is_present(p, 2)) {
+        kernels.add(table.row(tokens[r]), positions.row(r % length), y.cols, y.row(r));
+      } else {
+        std::copy_n(table.row(tokens[r]), y.cols, y.row(r));
+      }
     }
   });
 }
@@ -128,7 +133,7 @@ void embed_backward(const nc_problem& p) {
     };
     for (int64_t r = 0; r < dy.rows; ++r) {
       add_to(dtable, tokens[r], dy.row(r));
-      add_to(dpositions, r % length, dy.row(r));
+      if (is_present(p, 3)) add_to(dpositions, r % length, dy.row(r));
     }
   });
 }
@@ -142,12 +147,17 @@ class PartialSums {
   }
 
   int64_t grain() const { return grain_; }
-  float* for_chunk_at(int64_t row) const { return sums_.row(row / grain_); }
+  // Clears the sums of the chunk that starts at `row`.
+  float* start_chunk(int64_t row) const {
+    float* sums = sums_.row(row / grain_);
+    std::fill_n(sums, sums_.cols, 0.0F);
+    return sums;
+  }
 
-  void total(const RowKernels& kernels, int threads, float* out) const {
+  void add_total(const RowKernels& kernels, int threads, float* out) const {
     const int64_t width = std::max<int64_t>(256, kGrain / sums_.rows);
     parallel_for(threads, sums_.cols, width, [&](int64_t begin, int64_t end) {
-      kernels.column_sum(columns_of(sums_, begin, end).view(), out + begin);
+      kernels.add_rows(columns_of(sums_, begin, end).view(), out + begin);
     });
   }
 
@@ -162,9 +172,9 @@ void column_sum(const nc_problem& p) {
   const Rows x = matrix(p, 0);
   const PartialSums sums(x);
   parallel_for(p.parallelism, x.rows, sums.grain(), [&](int64_t begin, int64_t end) {
-    kernels.column_sum(rows_of(x, begin, end).view(), sums.for_chunk_at(begin));
+    kernels.add_rows(rows_of(x, begin, end).view(), sums.start_chunk(begin));
   });
-  sums.total(kernels, p.parallelism, floats(p, 1));
+  sums.add_total(kernels, p.parallelism, floats(p, 1));
 }
 
 void layer_norm(const nc_problem& p) {
@@ -186,10 +196,67 @@ void layer_norm_backward(const nc_problem& p) {
     kernels.layer_norm_backward(
         rows_of(matrix(p, 0), begin, end).view(), rows_of(x, begin, end).view(), floats(p, 2),
         floats(p, 3) + 2 * begin,
-        {rows_of(matrix(p, 4), begin, end), dgain.for_chunk_at(begin), dbias.for_chunk_at(begin)});
+        {rows_of(matrix(p, 4), begin, end), dgain.start_chunk(begin), dbias.start_chunk(begin)});
   });
-  dgain.total(kernels, p.parallelism, floats(p, 5));
-  dbias.total(kernels, p.parallelism, floats(p, 6));
+  dgain.add_total(kernels, p.parallelism, floats(p, 5));
+  dbias.add_total(kernels, p.parallelism, floats(p, 6));
+}
+
+void rms_norm(const nc_problem& p) {
+  const RowKernels& kernels = row_kernels();
+  const Rows x = matrix(p, 0);
+  parallel_for(p.parallelism, x.rows, kCostlyGrain / x.cols, [&](int64_t begin, int64_t end) {
+    kernels.rms_norm(rows_of(x, begin, end).view(), floats(p, 1),
+                     params_of<nc_norm_params>(p).epsilon, rows_of(matrix(p, 2), begin, end),
+                     floats(p, 3) + begin);
+  });
+}
+
+void rms_norm_backward(const nc_problem& p) {
+  const RowKernels& kernels = row_kernels();
+  const Rows x = matrix(p, 1);
+  const PartialSums dgain(x);
+  parallel_for(p.parallelism, x.rows, dgain.grain(), [&](int64_t begin, int64_t end) {
+    kernels.rms_norm_backward(rows_of(matrix(p, 0), begin, end).view(),
+                              rows_of(x, begin, end).view(), floats(p, 2), floats(p, 3) + begin,
+                              rows_of(matrix(p, 4), begin, end), dgain.start_chunk(begin));
+  });
+  dgain.add_total(kernels, p.parallelism, floats(p, 5));
+}
+
+void rotary(const nc_problem& p) {
+  const RowKernels& kernels = row_kernels();
+  const int64_t length = p.tensors[0].shape[1];
+  const int64_t tokens = p.tensors[0].shape[0] * length;
+  const auto heads_of = [&](int index, int64_t token) {
+    const nc_tensor& t = p.tensors[index];
+    const int64_t offset = token / length * t.strides[0] + token % length * t.strides[1];
+    return Rows{floats(p, index) + offset, t.shape[2], t.shape[3], t.strides[2]};
+  };
+  const int64_t grain = kGrain / (count_of(p, 0) / tokens);
+  parallel_for(p.parallelism, tokens, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t t = begin; t < end; ++t) {
+      kernels.rotary(heads_of(0, t).view(), matrix(p, 1).row(t % length), heads_of(2, t));
+    }
+  });
+}
+
+void swiglu(const nc_problem& p) {
+  const RowKernels& kernels = row_kernels();
+  const Rows y = matrix(p, 1);
+  parallel_for(p.parallelism, y.rows, kCostlyGrain / y.cols, [&](int64_t begin, int64_t end) {
+    kernels.swiglu(rows_of(matrix(p, 0), begin, end).view(), rows_of(y, begin, end));
+  });
+}
+
+void swiglu_backward(const nc_problem& p) {
+  const RowKernels& kernels = row_kernels();
+  const Rows dy = matrix(p, 0);
+  parallel_for(p.parallelism, dy.rows, kCostlyGrain / dy.cols, [&](int64_t begin, int64_t end) {
+    kernels.swiglu_backward(rows_of(dy, begin, end).view(),
+                            rows_of(matrix(p, 1), begin, end).view(),
+                            rows_of(matrix(p, 2), begin, end));
+  });
 }
 
 void gelu(const nc_problem& p) {
@@ -214,23 +281,37 @@ Rows head_rows(const nc_problem& p, int index, int64_t head) {
   return {floats(p, index) + offset, t.shape[1], t.shape[3], t.strides[1]};
 }
 
-Head<const float> input_head(const nc_problem& p, int first, int64_t head) {
-  return {head_rows(p, first, head).view(), head_rows(p, first + 1, head).view(),
-          head_rows(p, first + 2, head).view()};
+// The query heads that share one key head. `first` is the index of q, which k and v follow.
+int64_t group_size(const nc_problem& p, int first) {
+  return p.tensors[first].shape[2] / p.tensors[first + 1].shape[2];
 }
 
+Head<float> head_at(const nc_problem& p, int first, int64_t head) {
+  const int64_t key_head = head / group_size(p, first);
+  return {head_rows(p, first, head), head_rows(p, first + 1, key_head),
+          head_rows(p, first + 2, key_head)};
+}
+
+Head<const float> input_head(const nc_problem& p, int first, int64_t head) {
+  const Head<float> x = head_at(p, first, head);
+  return {x.q.view(), x.k.view(), x.v.view()};
+}
+
+// Each run of `together` heads stays on one thread, in order.
 template <class Body>
-void for_each_head(const nc_problem& p, const Body& body) {
-  const int64_t heads = p.tensors[0].shape[0] * p.tensors[0].shape[2];
-  run_team(heads > 1 ? p.parallelism : 1, [&](const Team& team) {
+void for_each_head(const nc_problem& p, int64_t together, const Body& body) {
+  const int64_t runs = p.tensors[0].shape[0] * p.tensors[0].shape[2] / together;
+  run_team(runs > 1 ? p.parallelism : 1, [&](const Team& team) {
     Scratch<float> scratch;
-    team.share(heads, [&](int64_t head) { body(head, scratch); });
+    team.share(runs, [&](int64_t run) {
+      for (int64_t i = 0; i < together; ++i) body(run * together + i, scratch);
+    });
   });
 }
 
 void attention(const nc_problem& p) {
   const AttentionKernels& kernels = attention_kernels();
-  for_each_head(p, [&](int64_t head, Scratch<float>& scratch) {
+  for_each_head(p, 1, [&](int64_t head, Scratch<float>& scratch) {
     const Rows y = head_rows(p, 3, head);
     kernels.forward(input_head(p, 0, head), y, floats(p, 4) + head * y.rows, scratch);
   });
@@ -238,12 +319,11 @@ void attention(const nc_problem& p) {
 
 void attention_backward(const nc_problem& p) {
   const AttentionKernels& kernels = attention_kernels();
-  for_each_head(p, [&](int64_t head, Scratch<float>& scratch) {
+  const int64_t group = group_size(p, 1);
+  for_each_head(p, group, [&](int64_t head, Scratch<float>& scratch) {
     const Rows y = head_rows(p, 4, head);
     kernels.backward(head_rows(p, 0, head).view(), input_head(p, 1, head), y.view(),
-                     floats(p, 5) + head * y.rows,
-                     {head_rows(p, 6, head), head_rows(p, 7, head), head_rows(p, 8, head)},
-                     scratch);
+                     floats(p, 5) + head * y.rows, head_at(p, 6, head), head % group != 0, scratch);
   });
 }
 
@@ -251,7 +331,7 @@ void cross_entropy(const nc_problem& p) {
   const RowKernels& kernels = row_kernels();
   const Rows logits = matrix(p, 0);
   const auto targets = token_ids(p, 1, logits.cols);
-  const bool has_gradient = p.tensors[3].dtype != NC_ABSENT;
+  const bool has_gradient = is_present(p, 3);
   const float scale = params_of<nc_loss_params>(p).gradient_scale;
   const int64_t grain = kCostlyGrain / logits.cols;
   parallel_for(p.parallelism, logits.rows, grain, [&](int64_t begin, int64_t end) {
@@ -304,6 +384,11 @@ constexpr auto kOps = std::to_array<PlainOp>({
     {NC_OP_COLUMN_SUM, column_sum},
     {NC_OP_NORM, norm},
     {NC_OP_ADAMW, adamw},
+    {NC_OP_RMS_NORM, rms_norm},
+    {NC_OP_RMS_NORM_BACKWARD, rms_norm_backward},
+    {NC_OP_ROTARY, rotary},
+    {NC_OP_SWIGLU, swiglu},
+    {NC_OP_SWIGLU_BACKWARD, swiglu_backward},
 });
 
 }  // namespace

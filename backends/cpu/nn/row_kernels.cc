@@ -46,8 +46,7 @@ void add(const float* a, const float* b, int64_t count, float* sum) {
   });
 }
 
-void column_sum(ConstRows x, float* sums) {
-  std::fill_n(sums, x.cols, 0.0F);
+void add_rows(ConstRows x, float* sums) {
   for (int64_t r = 0; r < x.rows; ++r) add(sums, x.row(r), x.cols, sums);
 }
 
@@ -102,8 +101,6 @@ void layer_norm_backward(ConstRows dy, ConstRows x, const float* gain, const flo
   const auto count = static_cast<float>(x.cols);
   float* dgain = out.dgain;
   float* dbias = out.dbias;
-  std::fill_n(dgain, x.cols, 0.0F);
-  std::fill_n(dbias, x.cols, 0.0F);
   for (int64_t r = 0; r < x.rows; ++r) {
     const float* in = x.row(r);
     const float* dout = dy.row(r);
@@ -134,6 +131,101 @@ void layer_norm_backward(ConstRows dy, ConstRows x, const float* gain, const flo
   }
 }
 
+void rms_norm(ConstRows x, const float* gain, float epsilon, Rows y, float* scales) {
+  for (int64_t r = 0; r < x.rows; ++r) {
+    const float* in = x.row(r);
+    float* out = y.row(r);
+    Floats squares = all(0.0F);
+    for_each_vector<float>(x.cols, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      const Floats value = io.load(in + i);
+      squares = hn::MulAdd(value, value, squares);
+    });
+    const float scale = 1 / std::sqrt(sum_of(squares) / static_cast<float>(x.cols) + epsilon);
+    for_each_vector<float>(x.cols, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      io.store(hn::Mul(hn::Mul(io.load(in + i), all(scale)), io.load(gain + i)), out + i);
+    });
+    scales[r] = scale;
+  }
+}
+
+void rms_norm_backward(ConstRows dy, ConstRows x, const float* gain, const float* scales, Rows dx,
+                       float* dgain) {
+  for (int64_t r = 0; r < x.rows; ++r) {
+    const float* in = x.row(r);
+    const float* dout = dy.row(r);
+    float* din = dx.row(r);
+    const Floats scale = all(scales[r]);
+    Floats dot = all(0.0F);
+    for_each_vector<float>(x.cols, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      const Floats term = hn::Mul(io.load(dout + i), hn::Mul(io.load(in + i), scale));
+      dot = hn::MulAdd(term, io.load(gain + i), dot);
+      io.store(hn::Add(term, io.load(dgain + i)), dgain + i);
+    });
+    const Floats slope = all(sum_of(dot) / static_cast<float>(x.cols));
+    for_each_vector<float>(x.cols, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      const Floats dnormal = hn::Mul(io.load(dout + i), io.load(gain + i));
+      const Floats projected = hn::NegMulAdd(hn::Mul(io.load(in + i), scale), slope, dnormal);
+      io.store(hn::MulAdd(projected, scale, io.load(din + i)), din + i);
+    });
+  }
+}
+
+void rotary(ConstRows x, const float* turn, Rows y) {
+  const int64_t half = x.cols / 2;
+  for (int64_t r = 0; r < x.rows; ++r) {
+    const float* in = x.row(r);
+    float* out = y.row(r);
+    for_each_vector<float>(half, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      const Floats cosine = io.load(turn + i);
+      const Floats sine = io.load(turn + half + i);
+      const Floats first = io.load(in + i);
+      const Floats second = io.load(in + half + i);
+      io.store(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), out + i);
+      io.store(hn::MulAdd(first, sine, hn::Mul(second, cosine)), out + half + i);
+    });
+  }
+}
+
+// Neither tail overflows or cancels.
+struct Sigmoid {
+  HWY_INLINE explicit Sigmoid(Floats u) {
+    const Floats tail = exp_term(hn::Neg(hn::Abs(u)));
+    const Floats larger = hn::Div(all(1.0F), hn::Add(all(1.0F), tail));
+    const Floats smaller = hn::Mul(tail, larger);
+    value = hn::IfThenElse(hn::Lt(u, all(0.0F)), smaller, larger);
+    slope = hn::Mul(smaller, larger);
+  }
+
+  Floats value;
+  Floats slope;
+};
+
+void swiglu(ConstRows x, Rows y) {
+  for (int64_t r = 0; r < y.rows; ++r) {
+    const float* in = x.row(r);
+    float* out = y.row(r);
+    for_each_vector<float>(y.cols, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      const Floats gate = io.load(in + i);
+      io.store(hn::Mul(hn::Mul(gate, Sigmoid(gate).value), io.load(in + y.cols + i)), out + i);
+    });
+  }
+}
+
+void swiglu_backward(ConstRows dy, ConstRows x, Rows dx) {
+  for (int64_t r = 0; r < dy.rows; ++r) {
+    const float* in = x.row(r);
+    float* din = dx.row(r);
+    for_each_vector<float>(dy.cols, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      const Floats gate = io.load(in + i);
+      const Floats upstream = io.load(dy.row(r) + i);
+      const Sigmoid open(gate);
+      const Floats slope = hn::MulAdd(gate, open.slope, open.value);
+      io.store(hn::Mul(hn::Mul(upstream, io.load(in + dy.cols + i)), slope), din + i);
+      io.store(hn::Mul(upstream, hn::Mul(gate, open.value)), din + dy.cols + i);
+    });
+  }
+}
+
 // GELU's tanh form is x * sigmoid(u), with u = x * (kLinear + kCubic * x^2).
 struct Gate {
   static constexpr float kLinear = 1.5957691216057308F;  // 2 * sqrt(2 / pi)
@@ -142,12 +234,9 @@ struct Gate {
   HWY_INLINE explicit Gate(Floats x) {
     // The gate has long saturated at the cap, which keeps Inf out of the slope.
     const Floats square = hn::Min(hn::Mul(x, x), all(1e4F));
-    const Floats u = hn::Mul(x, hn::MulAdd(square, all(kCubic), all(kLinear)));
-    const Floats tail = exp_term(hn::Neg(hn::Abs(u)));
-    const Floats larger = hn::Div(all(1.0F), hn::Add(all(1.0F), tail));
-    const Floats smaller = hn::Mul(tail, larger);
-    value = hn::IfThenElse(hn::Lt(x, all(0.0F)), smaller, larger);
-    slope = hn::Mul(hn::Mul(smaller, larger), hn::MulAdd(square, all(3 * kCubic), all(kLinear)));
+    const Sigmoid open(hn::Mul(x, hn::MulAdd(square, all(kCubic), all(kLinear))));
+    value = open.value;
+    slope = hn::Mul(open.slope, hn::MulAdd(square, all(3 * kCubic), all(kLinear)));
   }
 
   Floats value;
@@ -220,10 +309,15 @@ void adamw(const AdamwFactors& factors, const float* gradient, int64_t count, fl
 
 constexpr RowKernels kRowKernels = {.hadamard = hadamard,
                                     .add = add,
-                                    .column_sum = column_sum,
+                                    .add_rows = add_rows,
                                     .sum_of_squares = sum_of_squares,
                                     .layer_norm = layer_norm,
                                     .layer_norm_backward = layer_norm_backward,
+                                    .rms_norm = rms_norm,
+                                    .rms_norm_backward = rms_norm_backward,
+                                    .rotary = rotary,
+                                    .swiglu = swiglu,
+                                    .swiglu_backward = swiglu_backward,
                                     .gelu = gelu,
                                     .gelu_backward = gelu_backward,
                                     .cross_entropy = cross_entropy,
