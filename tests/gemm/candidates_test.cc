@@ -1,9 +1,14 @@
 // Every candidate of the built-in provider, run directly.
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <set>
 
+#include "cpu/gemm/kernels.h"
+#include "formats/elements.h"
 #include "gemm/problem.h"
+#include "ops/arguments.h"
+#include "ops/cast_reference.h"
 #include "runtime/plugins.h"
 #include "support/targets.h"
 
@@ -23,7 +28,7 @@ void for_each_candidate(const nc_problem& problem, const Body& body) {
   }
 }
 
-// Returns the families of kernels that ran.
+// Returns the kernels that ran.
 std::set<std::string> check_candidates(Random& random, ProblemShape shape, bool exact) {
   const GemmProblem problem(random, shape, exact);
   SCOPED_TRACE(problem.text());
@@ -33,7 +38,7 @@ std::set<std::string> check_candidates(Random& random, ProblemShape shape, bool 
     problem.reset_output();
     kernel.run(description, Stream());
     EXPECT_TRUE(problem.check_output());
-    families.insert(kernel.candidate().kernel.substr(0, 7));
+    families.insert(kernel.candidate().kernel);
   });
   return families;
 }
@@ -57,6 +62,132 @@ TEST(GemmCandidates, MatchFp64OnRaggedShapes) {
   });
 }
 
+TEST(GemmCandidates, MatchFp64InNarrowArithmetic) {
+  for_each_vector_target([] {
+    if (cpu::narrow_tiles().empty()) return;
+    Random random(5);
+    std::set<std::string> kernels;
+    for (int i = 0; i < 72 && !HasFailure(); ++i) {
+      const bool exact = i % 2 == 0;
+      const auto format = [&] {
+        if (i % 3 == 0) return random.one_of({"mxfp4", "mxfp4(block=64)", "bfp(wl=4)"});
+        if (i % 3 == 1) {
+          return exact ? random.one_of({"mxfp4(block=16x3)", "mxint8", "bfp(wl=8,block=16)"})
+                       : random.one_of({"nvfp4", "nvfp4(block=16x16)", "mxfp6_e2m3"});
+        }
+        return exact ? random.one_of({"bf16", "e5m2", "mxfp8", "mxfp8_e5m2", "mxfp4(block=7)"})
+                     : random.one_of({"fp8", "e5m2(scale=amax)", "fp8(block=1x128,scale=pow2)"});
+      };
+      ProblemShape shape = ragged_shape(random);
+      if (random.one_in(6)) shape.k += 1000;
+      shape.a_format = format();
+      shape.b_format = format();
+      kernels.merge(check_candidates(random, shape, exact));
+    }
+    for (const cpu::RegisterTile& tile : cpu::narrow_tiles()) {
+      EXPECT_THAT(kernels, ::testing::Contains(::testing::HasSubstr(tile.arithmetic.name)));
+    }
+  });
+}
+
+// Row i of X and row j of W meet in one term alone, so each output has one right answer.
+class SingleProducts {
+ public:
+  static constexpr int64_t kDepth = 1056;
+
+  SingleProducts(const Format& format, int64_t rows, int64_t cols)
+      : format_(format),
+        x_(Tensor::zeros({1, rows, kDepth})),
+        w_(Tensor::zeros({1, cols, kDepth})) {}
+
+  float& x(int64_t row, int64_t k) { return x_.data<float>()[row * kDepth + k]; }
+  float& w(int64_t row, int64_t k) { return w_.data<float>()[row * kDepth + k]; }
+
+  void check(bool encodes_w) const {
+    const nc_gemm_params params = {sizeof params,
+                                   0,
+                                   1,
+                                   0,
+                                   ops::cast_of(format_, Rounding::nearest, 2, {}),
+                                   ops::cast_of(format_, Rounding::nearest, 1, {})};
+    const Tensor d = Tensor::empty({1, x_.size(1), w_.size(1)});
+    runtime::Call call("gemm", NC_OP_GEMM, &params, Stream());
+    call.input("A", x_).input("A", {}).input("A", {});
+    if (encodes_w) {
+      encoded_ = encode(w_, format_).transposed();
+      call.input("B", encoded_->codes(), encoded_->code_layout())
+          .input("B", encoded_->scales(), encoded_->scale_layout())
+          .input("B", encoded_->tensor_scale());
+    } else {
+      call.input("B", w_.transposed()).input("B", {}).input("B", {});
+    }
+    call.input("C", {}).input("bias", {}).output("D", d);
+    const std::vector<float> expected = answer(params.a);
+    for_each_candidate(call.problem(), [&](const runtime::Kernel& kernel) {
+      kernel.run(call.problem(), Stream());
+      for (size_t i = 0; i < expected.size(); ++i) {
+        const float got = d.data<float>()[i];
+        ASSERT_TRUE(got == expected[i] || (std::isnan(got) && std::isnan(expected[i])))
+            << "output " << i << " is " << got << ", not " << expected[i];
+      }
+    });
+  }
+
+ private:
+  std::vector<float> answer(const nc_cast& cast) const {
+    const auto rounded = [&](const Tensor& t) {
+      Tensor result = Tensor::empty(t.shape());
+      ops::reference::quantize(cast, t.description(), result.description());
+      return result;
+    };
+    const Tensor x = rounded(x_);
+    const Tensor w = rounded(w_);
+    std::vector<float> sums;
+    for (int64_t i = 0; i < x.size(1) * w.size(1); ++i) {
+      double sum = 0;
+      for (int64_t k = 0; k < kDepth; ++k) {
+        sum += double{x.data<float>()[i / w.size(1) * kDepth + k]} *
+               w.data<float>()[i % w.size(1) * kDepth + k];
+      }
+      sums.push_back(static_cast<float>(sum));
+    }
+    return sums;
+  }
+
+  Format format_;
+  Tensor x_;
+  Tensor w_;
+  mutable std::optional<Encoded> encoded_;
+};
+
+// Narrow instructions flush subnormals, and a sum can overflow before its second scale is applied.
+TEST(GemmCandidates, StayExactAtTheEndsOfFp32sRange) {
+  const std::initializer_list<std::pair<float, float>> pairs = {{0x1.8p-130F, 0x1p100F},
+                                                                {0x1p100F, 0x1.8p-126F},
+                                                                {0x1.8p-70F, 0x1.8p-70F},
+                                                                {0x1p-120F, 0x1.8p126F},
+                                                                {0x1.8p126F, 0x1p-120F},
+                                                                {0x1.fffffep127F, 0x1p-10F},
+                                                                {NAN, 1},
+                                                                {1, NAN},
+                                                                {1, -INFINITY}};
+  for_each_vector_target([&] {
+    for (const char* format : {"bf16", "mxfp8(scale=rceil)", "mxfp8_e5m2", "mxfp4(scale=rceil)",
+                               "fp8(scale=pow2)", "e4m3fn"}) {
+      int64_t k = 0;
+      for (const auto& [x, w] : pairs) {
+        SCOPED_TRACE(::testing::Message() << format << ": " << x << " times " << w);
+        SingleProducts products(format, 2, 3);
+        k = (k + 349) % SingleProducts::kDepth;
+        products.x(1, k) = x;
+        products.w(2, k) = w;
+        products.check(false);
+        products.check(true);
+      }
+    }
+  });
+}
+
 // Each side in turn is longer than any block, panel or span of K.
 TEST(GemmCandidates, CrossEveryBlockBoundary) {
   Random random(2);
@@ -65,8 +196,25 @@ TEST(GemmCandidates, CrossEveryBlockBoundary) {
                                                                       {1, 3, 13, 8300},
                                                                       {2, 203, 250, 270},
                                                                       {1, 1500, 5, 800}}) {
-    for (int i = 0; i < 3; ++i) check_candidates(random, shape, true);
+    for (const char* format : {"fp32", "mxfp8", "mxfp4"}) {
+      check_candidates(random, {shape.batch, shape.m, shape.n, shape.k, format, format}, true);
+    }
   }
+}
+
+TEST(GemmCandidates, DecodeEveryCodeOfEncodedWeights) {
+  for_each_vector_target([] {
+    for (const Format format : {"e4m3fn", "e5m2", "e2m1"}) {
+      const nc_element& element = format.description().element;
+      const int64_t codes = int64_t{1} << element.bits;
+      SingleProducts products(format, 1, codes);
+      for (int64_t code = 0; code < codes; ++code) {
+        products.w(code, code * 37 % 32) = static_cast<float>(formats::value_of(element, code));
+      }
+      for (int64_t k = 0; k < 32; ++k) products.x(0, k) = 1;
+      products.check(true);
+    }
+  });
 }
 
 TEST(GemmCandidates, GiveTheAddendsWhenKIsZero) {

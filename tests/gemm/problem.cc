@@ -81,9 +81,9 @@ bool GuardedMatrices::wipe_and_check_guards() const {
 }
 
 GemmProblem::Side::Side(Random& random, int64_t batch, int64_t rows, int64_t cols, int k_axis,
-                        bool exact)
+                        bool exact, const char* given_format)
     : values(random, batch, rows, cols, random_dtype(random)),
-      format(random_operand_format(random, exact)),
+      format(given_format != nullptr ? given_format : random_operand_format(random, exact)),
       cast{&format.description(),
            random.one_of<int>(
                {NC_ROUND_NEAREST, NC_ROUND_NEAREST, NC_ROUND_STOCHASTIC, NC_ROUND_UP}),
@@ -145,8 +145,8 @@ void GemmProblem::for_each_output(const Body& body) const {
 GemmProblem::GemmProblem(Random& random, ProblemShape shape, bool exact)
     : shape_(shape),
       exact_(exact),
-      a_(random, random.one_in(4) ? 1 : shape.batch, shape.m, shape.k, 2, exact),
-      b_(random, random.one_in(4) ? 1 : shape.batch, shape.k, shape.n, 1, exact),
+      a_(random, random.one_in(4) ? 1 : shape.batch, shape.m, shape.k, 2, exact, shape.a_format),
+      b_(random, random.one_in(4) ? 1 : shape.batch, shape.k, shape.n, 1, exact, shape.b_format),
       d_(random, shape.batch, shape.m, shape.n, random_dtype(random)),
       options_{.alpha = random.one_of({1.0F, -0.5F}), .beta = random.one_of({0.0F, 1.0F, -2.0F})},
       params_{sizeof params_, 0, options_.alpha, options_.beta, a_.cast, b_.cast},

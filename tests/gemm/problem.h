@@ -33,6 +33,8 @@ class GuardedMatrices {
 
 struct ProblemShape {
   int64_t batch, m, n, k;
+  const char* a_format = nullptr;  // random if none
+  const char* b_format = nullptr;
 };
 
 class GemmProblem {
@@ -51,7 +53,8 @@ class GemmProblem {
 
  private:
   struct Side {
-    Side(Random& random, int64_t batch, int64_t rows, int64_t cols, int k_axis, bool exact);
+    Side(Random& random, int64_t batch, int64_t rows, int64_t cols, int k_axis, bool exact,
+         const char* given_format);
     Operand operand() const;
     void add_to(runtime::Call& call) const;
 

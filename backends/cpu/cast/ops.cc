@@ -97,12 +97,12 @@ void write_codes(const nc_problem& problem) {
   const nc_format& format = *source.cast.format;
   const nc_element& scale_type = format.scales[0].type;
   const Layout layout = Layout::for_cast(source.cast, source.values, codes, {});
-  const Reader<T> reader(source, layout, problem.parallelism, Result::elements);
+  const Reader<T> reader(source, layout, problem.parallelism);
   const Writer<T> writer(format, codes);
   const std::vector<T>& table = reader.scale_table();
 
   for_each_tile<T>(layout, problem.parallelism, [&](int64_t plane, const Rect& rect, Tile<T> tile) {
-    const Factors<T> factors = reader.read(plane, rect, tile.data, tile.stride);
+    const Factors<T> factors = reader.read(plane, rect, tile.data, tile.stride, {.elements = true});
     const Offsets at = layout.at(plane, rect.row, rect.col);
     if (uncodable != nullptr && has_nan(tile.view())) std::atomic_ref(*uncodable).store(1);
     writer.write(tile, at.out, layout.rows().step.out, 1);

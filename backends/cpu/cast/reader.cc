@@ -72,7 +72,7 @@ T e8m0_value(uint32_t code) {
 }  // namespace
 
 template <class T>
-Reader<T>::Reader(const Source& source, const Layout& layout, int threads, Result result)
+Reader<T>::Reader(const Source& source, const Layout& layout, int threads)
     : cast_(source.cast),
       layout_(layout),
       values_(Storage::of(source.values, cast_.format->element)),
@@ -95,7 +95,6 @@ Reader<T>::Reader(const Source& source, const Layout& layout, int threads, Resul
     }
   }
   rule_.divides = divides_by_scale(scaler_);
-  rule_.keeps_elements = result == Result::elements;
   rule_.tensor_scale = scaler_.tensor_scale;
 }
 
@@ -170,7 +169,6 @@ Rect Reader<T>::blocks_covering(const Rect& rect) const {
                layout_.cols().size - col)};
 }
 
-// The scales of a rectangle, from the first pass or from an encoded tensor.
 template <class T>
 Factors<T> Reader<T>::known_factors(int64_t plane, const Rect& rect) const {
   if (cast_.format->levels == 0) return {};
@@ -183,8 +181,12 @@ Factors<T> Reader<T>::known_factors(int64_t plane, const Rect& rect) const {
   const int64_t col_step = layout_.cols().step.scale;
   const auto gather = [&](T* target, const auto& value_at) {
     for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t c = 0; c < cols; ++c) {
-        target[r * cols + c] = value_at(first + r * row_step + c * col_step);
+      T* __restrict row = target + r * cols;
+      const int64_t start = first + r * row_step;
+      if (col_step == 1) {  // apart, so that the compiler vectorises it
+        for (int64_t c = 0; c < cols; ++c) row[c] = value_at(start + c);
+      } else {
+        for (int64_t c = 0; c < cols; ++c) row[c] = value_at(start + c * col_step);
       }
     }
   };
@@ -227,7 +229,7 @@ Factors<T> Reader<T>::read(int64_t plane, const Rect& rect, T* target, int64_t t
                      : fetch(plane, rect, target, target_stride);
     factors = known_factors(plane, rect);
   }
-  if (rule_.rounding == kNoRounding && factors.in == nullptr) return factors;
+  if (rule_.rounding == kNoRounding && (factors.in == nullptr || walk.elements)) return factors;
 
   job.factors = spread(factors, rect);
   if (rule_.rounding == NC_ROUND_STOCHASTIC) {
@@ -238,7 +240,9 @@ Factors<T> Reader<T>::read(int64_t plane, const Rect& rect, T* target, int64_t t
   const bool goes_down = walk.goes_down || rect.cols == layout_.cols().size;
   const int64_t next = goes_down ? rect.rows * job.source.stride : rect.cols;
   job.traffic = {is_direct_ ? next : 0, walk.bypass_cache};
-  rounding_.round(rule_, job);
+  RoundRule<T> rule = rule_;
+  rule.keeps_elements = walk.elements;
+  rounding_.round(rule, job);
   return factors;
 }
 

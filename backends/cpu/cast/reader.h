@@ -21,15 +21,14 @@ struct Source {
 struct Walk {
   bool goes_down = false;     // the next rectangle lies below this one, not to its right
   bool bypass_cache = false;  // the target will not be read soon
+  bool elements = false;      // it wants the elements, with their scales not put back
 };
-
-enum class Result { values, elements };
 
 template <class T>
 class Reader {
  public:
   // Makes a first pass over the tensor if a scale depends on more than a tile.
-  Reader(const Source& source, const Layout& layout, int threads, Result result = Result::values);
+  Reader(const Source& source, const Layout& layout, int threads);
 
   // Returns the rectangle's scales, which last until this thread reads again.
   Factors<T> read(int64_t plane, const Rect& rect, T* target, int64_t target_stride,
@@ -39,6 +38,11 @@ class Reader {
   Tile<const T> fetch(int64_t plane, const Rect& rect, T* buffer, int64_t buffer_stride) const;
   bool is_direct() const { return is_direct_; }
 
+  const Layout& layout() const { return layout_; }
+  const Storage& storage() const { return values_; }
+  // A rectangle's scales, if they came from a first pass or with codes.
+  Factors<T> known_factors(int64_t plane, const Rect& rect) const;
+
   float tensor_scale() const { return scaler_.tensor_scale; }
   // The scales of all blocks in row-major order, if they came from a first pass.
   const std::vector<T>& scale_table() const { return table_out_; }
@@ -47,7 +51,6 @@ class Reader {
   std::vector<T> gather_maxima(const Layout& layout, int threads) const;
   Rect blocks_covering(const Rect& rect) const;
   BlockGrid grid_over(const Rect& rect, const Layout& layout) const;
-  Factors<T> known_factors(int64_t plane, const Rect& rect) const;
 
   nc_cast cast_;
   Layout layout_;

@@ -1,4 +1,4 @@
-// The vector kernels of GEMM. All multiply and sum in fp32, on values that are rounded already.
+// The vector kernels of GEMM. All sum in fp32, on values that are rounded already.
 #pragma once
 
 #include <cstdint>
@@ -39,24 +39,55 @@ struct Output {
   }
 };
 
-// A product of packed panels, each padded with zeros to whole register tiles.
-// B is strips of [depth][tile cols], aligned to a vector. A is strips of [depth][tile rows] if
+// A product of packed panels of 32-bit words, each padded with zeros to whole register tiles.
+// B is strips of [words][tile cols], aligned to a vector. A is strips of [words][tile rows] if
 // `a_stride` is 0, and otherwise rows that lie a panel_stride() apart.
 struct PanelProduct {
   const float* a;
   const float* b;
   int64_t rows;
   int64_t cols;
-  int64_t depth;
+  int64_t words;
   int64_t a_stride;
   bool a_strip_stays;  // in the L1 cache while B's strips pass by; otherwise the reverse
   Output output;
+};
+
+// A tile's rounded values, to be put into words that keep the tile's orientation.
+struct Condensation {
+  Tile<const float> values;
+  Tile<float> words;
+  bool k_down;
+  bool is_a;
+  float steps;  // makes whole numbers of integer kernels' values
+};
+
+// The type that a kernel multiplies in. A line of its panels is groups of values along K:
+//   fp32  one value in a word
+//   bf16  two values in a word
+//   int8  a block's elements, four to a word; its scale; and in B, what to start the sum from
+struct Arithmetic {
+  enum Kind : uint8_t { fp32, bf16, int8 };
+
+  Kind kind = fp32;
+  const char* name = "";
+  int64_t group = 1;
+  int64_t group_words = 1;
+  int64_t depth = kCanonicalDepth;  // of a chunk of K; the first fp32 tile takes kDeepestChunk too
+  int64_t limit = 0;                // integers lie in [-limit, limit)
+  // Returns the least magnitude that is not zero, or zero if a value does not fit its word.
+  // Integers always fit, and their scales are left to the caller.
+  float (*condense)(const Condensation&) = nullptr;
+  void (*complete_b)(float* panel, int64_t cols, int64_t words) = nullptr;
+
+  constexpr int64_t words(int64_t k) const { return (k + group - 1) / group * group_words; }
 };
 
 // Cuts a tile's rows into strips of the kernel's width, which start `strip_stride` apart.
 using Interleave = void (*)(Tile<const float> tile, float* target, int64_t strip_stride);
 
 struct RegisterTile {
+  Arithmetic arithmetic;
   int64_t rows;
   int64_t cols;
   void (*multiply)(const PanelProduct&);
@@ -65,14 +96,14 @@ struct RegisterTile {
 };
 
 struct GemmKernels {
-  std::span<const RegisterTile> tiles;  // the likeliest winner first
-  // A times B transposed, as dot products of their rows. Not in the canonical order.
-  void (*dot)(Tile<const float> a, Tile<const float> b, const Output&);
+  std::span<const RegisterTile> tiles;  // fp32, the likeliest winner first
   // sums += A times B, in the order of k. Rows of `sums` are padded to whole vectors.
   void (*stream)(Tile<const float> a, Tile<const float> b, Tile<float> sums);
   void (*finish)(Tile<const float> sums, const Output&);
 };
 
 const GemmKernels& gemm_kernels();
+// Those that this processor has instructions for, the fastest first.
+std::span<const RegisterTile> narrow_tiles();
 
 }  // namespace narrowcast::cpu

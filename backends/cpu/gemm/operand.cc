@@ -1,10 +1,10 @@
 #include "cpu/gemm/operand.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "cpu/op.h"
-#include "cpu/scratch.h"
 
 namespace narrowcast::cpu {
 namespace {
@@ -25,6 +25,73 @@ bool rounds_nothing(const Source& source) {
   return is(NC_F32) || is(dtype);
 }
 
+bool has_one_scale(const nc_format& format) {
+  const nc_scale& scale = format.scales[0];
+  return format.levels == 1 && scale.rule >= NC_SCALE_AMAX && scale.along == NC_WHOLE_AXIS &&
+         scale.across == NC_WHOLE_AXIS;
+}
+
+bool shares_scales(const nc_format& format, int64_t group) {
+  return format.levels == 0 || format.scales[0].along % group == 0;
+}
+
+std::optional<CodeKind> code_kind_of(const nc_element& e) {
+  const auto is = [&](int exponent_bits, int mantissa_bits, int specials) {
+    nc_element other = formats::float_element(exponent_bits, mantissa_bits, specials);
+    other.overflow = e.overflow;
+    return std::memcmp(&e, &other, sizeof e) == 0;
+  };
+  if (is(4, 3, NC_SPECIALS_FN)) return CodeKind::e4m3fn;
+  if (is(5, 2, NC_SPECIALS_IEEE)) return CodeKind::e5m2;
+  return is(2, 1, NC_SPECIALS_NONE) ? std::optional(CodeKind::e2m1) : std::nullopt;
+}
+
+// Beyond these, a sum under its scale could overflow or lose bits where the values would not.
+constexpr float kLargestScale = 0x1p100F;
+constexpr float kLeastRoundedScale = 0x1p-100F;
+
+// Writes one of a tile's scales, times `gain`, for every `every.rows` x `every.cols` elements.
+// Returns false if one is extreme.
+bool sample_scales(const nc_format& format, const Factors<float>& scales, float gain,
+                   const BlockGrid& every, Tile<float> target, int64_t target_step) {
+  const float least = formats::is_applied_in_fp32(format) ? kLeastRoundedScale : 0x1p-149F;
+  const float bottom = least / gain;
+  const float top = std::min(kLargestScale, kLargestScale / gain);
+  int extreme = gain >= kLeastRoundedScale && gain <= kLargestScale ? 0 : 1;
+  const auto sample = [&](float scale) {
+    extreme |= static_cast<int>(scale > top) |
+               (static_cast<int>(scale < bottom) & static_cast<int>(scale != 0));
+    return scale * gain;
+  };
+  const BlockGrid& blocks = scales.blocks;
+  const float* __restrict row = scales.out;
+  for (int64_t r = 0, down = blocks.row_phase; r < target.rows; ++r, down += every.rows) {
+    float* __restrict out = target.row(r);
+    if (row == nullptr) {
+      std::fill_n(out, target.cols, gain);
+      continue;
+    }
+    for (; down >= blocks.rows; down -= blocks.rows) row += scales.stride;
+    if (blocks.cols != every.cols) {
+      for (int64_t c = 0, j = 0, along = blocks.col_phase; c < target.cols; ++c) {
+        for (; along >= blocks.cols; along -= blocks.cols) ++j;
+        out[c * target_step] = sample(row[j]);
+        along += every.cols;
+      }
+    } else if (target_step == 1) {  // apart, so that the compiler vectorises it
+      for (int64_t c = 0; c < target.cols; ++c) out[c] = sample(row[c]);
+    } else {
+      for (int64_t c = 0; c < target.cols; ++c) out[c * target_step] = sample(row[c]);
+    }
+  }
+  return extreme == 0;
+}
+
+Tile<float> scratch_tile(int64_t rows, int64_t cols) {
+  thread_local Scratch<float> scratch;
+  return padded_tile(scratch, rows, cols);
+}
+
 }  // namespace
 
 bool Operand::prefers_k_down(const nc_problem& problem, Side side) {
@@ -37,19 +104,50 @@ bool Operand::prefers_k_down(const nc_problem& problem, Side side) {
   return (side == Side::b) != (is_column_major && !draws);
 }
 
-Operand::Operand(const nc_problem& problem, Side side, bool k_down) : k_down_(k_down) {
+bool Operand::suits(const nc_problem& problem, Side side, const Arithmetic& arithmetic) {
   const Source source = source_of(problem, side);
   const nc_format& format = *source.cast.format;
+  if (needs_double(format, source.values.dtype, NC_F32)) return false;
+  const nc_element& element = format.element;
+  const formats::Grid grid = formats::grid_of(element);
+  if (arithmetic.kind == Arithmetic::int8) {
+    // Only a scale can stand for NaN.
+    const auto limit = static_cast<double>(arithmetic.limit) * grid.smallest;
+    return format.levels > 0 && shares_scales(format, arithmetic.group) &&
+           element.specials == NC_SPECIALS_NONE && grid.highest < limit && grid.lowest >= -limit &&
+           grid.smallest >= 0x1p-22;
+  }
+  const bool has_few_bits = element.mantissa_bits <= (element.kind == NC_FLOAT ? 7 : 8) &&
+                            formats::is_finite(grid.highest);
+  if (format.levels == 0) {
+    return has_few_bits || (source.values.dtype == NC_BF16 && rounds_nothing(source));
+  }
+  if (has_one_scale(format)) return has_few_bits && grid.highest <= 0x1p24;
+  return has_few_bits && format.levels == 1 &&
+         (!formats::is_applied_in_fp32(format) || format.scales[0].rule == NC_SCALE_POW2);
+}
+
+Operand::Operand(const nc_problem& problem, Side side, bool k_down)
+    : format_(*source_of(problem, side).cast.format),
+      side_(side),
+      k_down_(k_down),
+      step_(formats::grid_of(format_.element).smallest) {
+  const Source source = source_of(problem, side);
+  const nc_format& format = format_;
   const Layout layout =
       Layout::for_matrices(source.cast, source.values, source.scales, k_down != (side == Side::b));
   is_shared_ = source.values.shape[0] == 1;
-  slab_rows_ = formats::round_up(32, has_small_blocks(layout) ? layout.rows().extent : 1);
+  block_rows_ = has_small_blocks(layout) ? layout.rows().extent : 1;
   if (needs_double(format, source.values.dtype, NC_F32)) {
     wide_.emplace(source, layout, problem.parallelism);
     to_float_rule_ = RoundRule<double>::to_output(format, NC_F32);
   } else {
     narrow_.emplace(source, layout, problem.parallelism);
     keeps_values_ = rounds_nothing(source);
+    if (source.values.dtype == NC_CODES && !k_down && layout.cols().step.in == 1 &&
+        shares_scales(format, kCodeGroup) && dot_kernels().codes != nullptr) {
+      code_kind_ = code_kind_of(format.element);
+    }
   }
 }
 
@@ -60,17 +158,15 @@ Rect Operand::rect_of(const Range& range) const {
 
 Tile<const float> Operand::view(int64_t batch, const Range& range) const {
   const Rect rect = rect_of(range);
-  if (is_plain()) return narrow_->fetch(is_shared_ ? 0 : batch, rect, nullptr, 0);
-  thread_local Scratch<float> scratch;
-  const int64_t stride = formats::round_up(rect.cols, 16) | 16;  // an odd number of cache lines
-  float* tile = scratch.get(rect.rows * stride);
-  copy(batch, range, tile, stride);
-  return {tile, rect.rows, rect.cols, stride};
+  if (is_plain()) return narrow_->fetch(plane_of(batch), rect, nullptr, 0);
+  const Tile<float> tile = scratch_tile(rect.rows, rect.cols);
+  copy(batch, range, tile.data, tile.stride);
+  return tile.view();
 }
 
 void Operand::copy(int64_t batch, const Range& range, float* target, int64_t target_stride) const {
   const Rect rect = rect_of(range);
-  const int64_t plane = is_shared_ ? 0 : batch;
+  const int64_t plane = plane_of(batch);
   const Storage floats = {target, NC_F32, formats::element_of(NC_F32)};
   if (wide_) {
     thread_local Scratch<double> scratch;
@@ -84,6 +180,63 @@ void Operand::copy(int64_t batch, const Range& range, float* target, int64_t tar
   } else {
     narrow_->read(plane, rect, target, target_stride, {.goes_down = true});
   }
+}
+
+float Operand::condense(int64_t batch, const Range& range, const Arithmetic& arithmetic,
+                        Tile<float> words) const {
+  Condensation job = {{}, words, k_down_, side_ == Side::a, static_cast<float>(1 / step_)};
+  if (arithmetic.kind == Arithmetic::bf16 && !has_one_scale(format_)) {
+    job.values = view(batch, range);
+    return arithmetic.condense(job);
+  }
+  const Rect rect = rect_of(range);
+  const Tile<float> elements = scratch_tile(rect.rows, rect.cols);
+  const Factors<float> scales = narrow_->read(plane_of(batch), rect, elements.data, elements.stride,
+                                              {.goes_down = true, .elements = true});
+  job.values = elements.view();
+  const float least = arithmetic.condense(job);
+  if (arithmetic.kind == Arithmetic::bf16) return least;
+
+  const auto gain = static_cast<float>(step_ * narrow_->tensor_scale());
+  const int64_t groups = formats::ceil_div(range.depth, arithmetic.group);
+  const int64_t word = arithmetic.group / 4;
+  const bool is_usual =
+      k_down_ ? sample_scales(
+                    format_, scales, gain, {arithmetic.group, 1},
+                    {words.row(word), groups, rect.cols, arithmetic.group_words * words.stride}, 1)
+              : sample_scales(format_, scales, gain, {1, arithmetic.group},
+                              {words.data + word, rect.rows, groups, words.stride},
+                              arithmetic.group_words);
+  return is_usual ? least : 0;
+}
+
+double Operand::outer_scale(const Arithmetic& arithmetic) const {
+  if (arithmetic.kind != Arithmetic::bf16 || !has_one_scale(format_)) return 1;
+  const float scale = *narrow_->read(0, {0, 0, 1, 1}, scratch_tile(1, 1).data, 1).out;
+  return scale >= kLeastRoundedScale && scale <= kLargestScale ? scale : formats::kNan;
+}
+
+std::optional<CodeRows> Operand::codes(int64_t batch, const Range& range) const {
+  if (!code_kind_ || range.depth % kCodeGroup != 0) return std::nullopt;
+  const Rect rect = rect_of(range);
+  const Layout& layout = narrow_->layout();
+  const int64_t per_byte = 8 / format_.element.bits;
+  const int64_t first = layout.at(plane_of(batch), rect.row, rect.col).in;
+  const int64_t stride = layout.rows().step.in;
+  if (first % per_byte != 0 || stride % per_byte != 0) return std::nullopt;
+
+  const int shift = shares_scales(format_, 2 * kCodeGroup) ? 5 : 4;
+  const Tile<float> scales = scratch_tile(rect.rows, formats::ceil_div(rect.cols, 1 << shift));
+  if (!sample_scales(format_, narrow_->known_factors(plane_of(batch), rect),
+                     code_gain(*code_kind_) * narrow_->tensor_scale(), {1, 1 << shift}, scales,
+                     1)) {
+    return std::nullopt;
+  }
+  const auto* bytes = static_cast<const uint8_t*>(narrow_->storage().data) + first / per_byte;
+  return CodeRows{*code_kind_,
+                  {bytes, rect.rows, rect.cols / per_byte, stride / per_byte},
+                  scales.view(),
+                  shift};
 }
 
 }  // namespace narrowcast::cpu

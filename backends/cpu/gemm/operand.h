@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "cpu/cast/reader.h"
+#include "cpu/gemm/dot_kernels.h"
+#include "cpu/scratch.h"
 
 namespace narrowcast::cpu {
 
@@ -17,10 +19,19 @@ struct Range {
   int64_t depth;
 };
 
+// Rows lie an odd number of cache lines apart, which spreads them over the cache's sets.
+inline Tile<float> padded_tile(Scratch<float>& scratch, int64_t rows, int64_t cols) {
+  const int64_t stride = formats::round_up(cols, 16) | 16;
+  return {scratch.get(rows * stride), rows, cols, stride};
+}
+
 class Operand {
  public:
   // Whether tiles are cheapest to read with K running down them, as opposed to along their rows.
   static bool prefers_k_down(const nc_problem& problem, Side side);
+
+  // Whether the format's values fit the arithmetic, but for extremes that `condense` reports.
+  static bool suits(const nc_problem& problem, Side side, const Arithmetic& arithmetic);
 
   Operand(const nc_problem& problem, Side side, bool k_down);
   Operand(const nc_problem& problem, Side side)
@@ -29,20 +40,39 @@ class Operand {
   bool is_k_down() const { return k_down_; }
   // Whether `view` returns the tensor's own memory.
   bool is_plain() const { return keeps_values_ && narrow_->is_direct(); }
+  // Whether `codes` will as a rule succeed.
+  bool has_codes() const { return code_kind_.has_value(); }
   // How many rows to take at a time from a tall tile: few, but whole blocks.
-  int64_t slab_rows() const { return slab_rows_; }
+  int64_t slab_rows() const { return formats::round_up(32, block_rows_); }
+  // The same for long rows: about what the L1 cache holds.
+  int64_t lines_in_cache(int64_t depth) const {
+    return formats::round_up(formats::ceil_div(3072, depth), block_rows_);
+  }
 
   // Valid until this thread's next `view`.
   Tile<const float> view(int64_t batch, const Range& range) const;
   void copy(int64_t batch, const Range& range, float* target, int64_t target_stride) const;
 
+  // Writes the range as the words of a narrow arithmetic. Returns what Arithmetic::condense does.
+  float condense(int64_t batch, const Range& range, const Arithmetic& arithmetic,
+                 Tile<float> words) const;
+  // The factor that those words leave out; NaN if it is extreme.
+  double outer_scale(const Arithmetic& arithmetic) const;
+  // The range as it is stored, if the dot kernels can decode it. Valid as long as a `view` is.
+  std::optional<CodeRows> codes(int64_t batch, const Range& range) const;
+
  private:
   Rect rect_of(const Range& range) const;
+  int64_t plane_of(int64_t batch) const { return is_shared_ ? 0 : batch; }
 
+  nc_format format_;
+  Side side_;
   bool k_down_;
   bool is_shared_;  // by the whole batch
   bool keeps_values_ = false;
-  int64_t slab_rows_;
+  int64_t block_rows_;
+  double step_;  // between the smallest elements
+  std::optional<CodeKind> code_kind_;
   std::optional<Reader<float>> narrow_;
   std::optional<Reader<double>> wide_;
   RoundRule<double> to_float_rule_;

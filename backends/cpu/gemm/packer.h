@@ -7,8 +7,8 @@
 namespace narrowcast::cpu {
 
 // Floats that a panel of `count` lines needs, in either layout, rounded to cache lines.
-inline int64_t panel_size(int64_t count, int64_t unit, int64_t depth) {
-  return formats::round_up(formats::round_up(count, unit) * panel_stride(depth), 16);
+inline int64_t panel_size(int64_t count, int64_t unit, int64_t words) {
+  return formats::round_up(formats::round_up(count, unit) * panel_stride(words), 16);
 }
 
 // The size of even parts of at most `most`, in whole `unit`s, whose count suits the threads.
@@ -17,22 +17,36 @@ inline int64_t even_part(int64_t total, int64_t most, int64_t unit, int64_t thre
   return formats::round_up(formats::ceil_div(total, parts), unit);
 }
 
+struct Panel {
+  const float* data;
+  Range range;
+  float least;  // as Arithmetic::condense returns it
+};
+
 class Packer {
  public:
   Packer(const Operand& operand, Side side, const Schedule& schedule);
 
+  const Operand& operand() const { return operand_; }
   int64_t row_stride() const { return row_stride_; }
   // Where a panel's row or column `index`, a multiple of the tile's side, starts.
   int64_t offset(int64_t index, int64_t depth) const {
-    return index * (row_stride_ != 0 ? row_stride_ : depth);
+    return index * (row_stride_ != 0 ? row_stride_ : arithmetic_.words(depth));
   }
-  void pack(int64_t batch, const Range& range, float* panel) const;
+  Panel pack(int64_t batch, const Range& range, float* panel) const;
 
  private:
-  void pack_interleaving(int64_t batch, const Range& range, float* panel) const;
-  void pack_transposing(Tile<const float> tile, float* panel) const;
+  // Those that return a float return the least magnitude.
+  float pack_rows(int64_t batch, const Range& range, float* panel) const;
+  float pack_interleaving(int64_t batch, const Range& range, float* panel) const;
+  float pack_transposing(int64_t batch, const Range& range, float* panel) const;
+  float write_words(int64_t batch, const Range& range, Tile<float> words) const;
+  // Lowers `least`. Valid until this thread's next call.
+  Tile<const float> view_words(int64_t batch, const Range& range, float& least) const;
 
   const Operand& operand_;
+  const Arithmetic& arithmetic_;
+  Side side_;
   int64_t unit_;
   Interleave interleave_;
   int64_t row_stride_;

@@ -15,8 +15,8 @@ using std::to_string;
 constexpr double kLeastSharedWork = 1 << 18;
 
 // The block whose packed form fills `1 / share` of the L2 cache, in multiples of every tile side.
-int64_t block_filling(int64_t share, int64_t depth) {
-  const auto fits = static_cast<int64_t>(caches().level2 / share / (depth * sizeof(float)));
+int64_t block_filling(int64_t share, int64_t words) {
+  const auto fits = static_cast<int64_t>(caches().level2 / share / (words * sizeof(float)));
   return std::max<int64_t>(48, fits / 48 * 48);
 }
 
@@ -25,44 +25,67 @@ Split unpacked_split(const nc_problem& problem) {
   return Operand::prefers_k_down(problem, Side::b) ? Split::stream : Split::dot;
 }
 
-std::array<Schedule, 2> unpacked_schedules(Split split) {
-  if (split == Split::dot) return {{{split, nullptr, 4096}, {split, nullptr, 1024}}};
-  return {{{split, nullptr, kCanonicalDepth, 1024}, {split, nullptr, kCanonicalDepth, 256}}};
+std::vector<Schedule> unpacked_schedules(Split split) {
+  if (split == Split::dot)
+    return {{split, nullptr, 4096}, {split, nullptr, 1024}, {split, nullptr, 512}};
+  return {{split, nullptr, kCanonicalDepth, 1024}, {split, nullptr, kCanonicalDepth, 256}};
 }
 
 // Up to this many rows, not packing is likely to win.
 int64_t few_rows_for(Split split) { return split == Split::dot ? 16 : 4; }
 
-std::vector<Schedule> packed_schedules(std::span<const Split> splits) {
+Schedule packed(Split split, const RegisterTile& tile, int64_t depth, int64_t share) {
+  return {split, &tile, depth, block_filling(share, tile.arithmetic.words(depth))};
+}
+
+// For each instruction that can take both operands, the tile with the longest blocks.
+std::vector<const RegisterTile*> narrow_tiles_for(const nc_problem& problem) {
+  std::vector<const RegisterTile*> tiles;
+  for (const RegisterTile& tile : narrow_tiles()) {
+    if ((tiles.empty() || tiles.back()->arithmetic.limit != tile.arithmetic.limit) &&
+        Operand::suits(problem, Side::a, tile.arithmetic) &&
+        Operand::suits(problem, Side::b, tile.arithmetic)) {
+      tiles.push_back(&tile);
+    }
+  }
+  return tiles;
+}
+
+std::vector<Schedule> packed_schedules(const nc_problem& problem, std::span<const Split> splits) {
   std::vector<Schedule> schedules;
+  const auto add = [&](const Schedule& schedule) {
+    if (schedules.empty() || schedules.back() != schedule) schedules.push_back(schedule);
+  };
+  const std::vector<const RegisterTile*> narrow = narrow_tiles_for(problem);
+  for (const RegisterTile* tile : narrow) {
+    for (const Split split : splits) {
+      add(packed(split, *tile, tile->arithmetic.depth, 2));
+      if (tile != narrow.front()) break;
+      add(packed(split, *tile, tile->arithmetic.depth, 4));
+    }
+  }
   const auto tiles = gemm_kernels().tiles;
   for (const RegisterTile& tile : tiles) {
     for (const Split split : splits) {
-      const auto add = [&](int64_t depth, int64_t share) {
-        const Schedule schedule = {split, &tile, depth, block_filling(share, depth)};
-        if (schedules.empty() || schedules.back() != schedule) schedules.push_back(schedule);
-      };
-      add(kCanonicalDepth, 2);
+      add(packed(split, tile, kCanonicalDepth, 2));
       if (&tile != tiles.data()) continue;
-      add(kCanonicalDepth, 4);
-      if (split != Split::tiles) add(kDeepestChunk, 2);
+      add(packed(split, tile, kCanonicalDepth, 4));
+      if (split != Split::tiles) add(packed(split, tile, kDeepestChunk, 2));
     }
   }
   return schedules;
 }
 
 std::vector<Schedule> grouped_schedules(const nc_problem& problem) {
-  const std::vector<Schedule> packed = packed_schedules(std::array{Split::tiles});
-  if (problem.op == NC_OP_GEMM_GROUPED_K) return packed;
+  std::vector<Schedule> schedules = packed_schedules(problem, std::array{Split::tiles});
+  if (problem.op == NC_OP_GEMM_GROUPED_K) return schedules;
   const Split split = unpacked_split(problem);
   const int64_t few = few_rows_for(split);
-  std::vector<Schedule> schedules;
-  for (const int64_t rows : {few, few / 2, 3 * few}) {
-    schedules.push_back(packed.front());
-    schedules.back().few_rows = rows;
-    schedules.back().few_rows_split = split;
+  const Schedule first = schedules.front();
+  for (const int64_t rows : {3 * few, few / 2, few}) {
+    schedules.insert(schedules.begin(),
+                     {first.split, first.tile, first.depth, first.block, rows, split});
   }
-  schedules.insert(schedules.end(), packed.begin(), packed.end());
   return schedules;
 }
 
@@ -75,6 +98,7 @@ std::string split_name(Split split) {
 
 std::string Schedule::name() const {
   std::string text = split_name(split);
+  if (is_narrow()) text = text + "_" + tile->arithmetic.name;
   if (tile != nullptr) text = text + "_" + to_string(tile->rows) + "x" + to_string(tile->cols);
   text = text + "_k" + to_string(depth);
   if (block > 0) text = text + "_b" + to_string(block);
@@ -83,6 +107,10 @@ std::string Schedule::name() const {
 
 Schedule Schedule::for_rows(int64_t rows) const {
   return rows <= few_rows ? unpacked_schedules(few_rows_split).front() : *this;
+}
+
+Schedule plain_schedule() {
+  return packed(Split::tiles, gemm_kernels().tiles[0], kCanonicalDepth, 2);
 }
 
 GemmSizes::GemmSizes(const nc_problem& problem)
@@ -97,12 +125,12 @@ GemmSizes::GemmSizes(const nc_problem& problem)
 std::vector<Schedule> schedules_for(const nc_problem& problem) {
   if (formats::is_grouped(problem.op)) return grouped_schedules(problem);
   const GemmSizes sizes(problem);
-  if (sizes.k == 0) return packed_schedules(std::array{Split::tiles});
+  if (sizes.k == 0) return packed_schedules(problem, std::array{Split::tiles});
   // The longer side gives more tasks; a batch gives enough without any sharing.
   std::array splits = {Split::share_a, Split::share_b, Split::tiles};
   if (sizes.m > 2 * sizes.n) std::swap(splits[0], splits[1]);
   if (sizes.batch >= std::max(2, sizes.threads)) std::swap(splits[0], splits[2]);
-  std::vector<Schedule> schedules = packed_schedules(splits);
+  std::vector<Schedule> schedules = packed_schedules(problem, splits);
 
   const Split split = unpacked_split(problem);
   if (sizes.m <= (split == Split::dot ? kMostDotRows : kMostStreamRows)) {

@@ -33,7 +33,12 @@ struct Schedule {
   bool operator==(const Schedule&) const = default;
   std::string name() const;
   bool shares() const { return split == Split::share_a || split == Split::share_b; }
-  bool is_canonical() const { return for_rows(1).split != Split::dot && depth == kCanonicalDepth; }
+  bool is_narrow() const { return tile != nullptr && tile->arithmetic.kind != Arithmetic::fp32; }
+  bool is_canonical() const {
+    return for_rows(1).split != Split::dot && depth == kCanonicalDepth && !is_narrow();
+  }
+  // In one line of a packed chunk.
+  int64_t words() const { return tile->arithmetic.words(depth); }
   Schedule for_rows(int64_t rows) const;
 };
 
@@ -43,6 +48,9 @@ struct GemmSizes {
 
   explicit GemmSizes(const nc_problem& problem);
 };
+
+// The packed schedule that takes any values.
+Schedule plain_schedule();
 
 // The schedules that can run the problem, the most promising first.
 std::vector<Schedule> schedules_for(const nc_problem& problem);

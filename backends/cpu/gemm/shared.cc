@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/gemm/drivers.h"
-#include "cpu/gemm/packer.h"
+#include "cpu/gemm/packed.h"
 #include "cpu/threads.h"
 
 namespace narrowcast::cpu {
@@ -26,7 +26,7 @@ struct Cut {
       : total(side == Side::a ? sizes.m : sizes.n) {
     const int64_t unit = side == Side::a ? schedule.tile->rows : schedule.tile->cols;
     part = even_part(total, most, unit, threads);
-    floats = panel_size(part, unit, schedule.depth);
+    floats = panel_size(part, unit, schedule.words());
   }
   int64_t size_at(int64_t first) const { return std::min(part, total - first); }
 };
@@ -41,7 +41,7 @@ struct Blocking {
   Blocking(const Schedule& schedule, const GemmSizes& sizes)
       : shared_side(schedule.split == Split::share_a ? Side::a : Side::b),
         own_side(shared_side == Side::a ? Side::b : Side::a),
-        shared(schedule, sizes, shared_side, kSharedFloats / schedule.depth, 1),
+        shared(schedule, sizes, shared_side, kSharedFloats / schedule.words(), 1),
         own(schedule, sizes, own_side, schedule.block, sizes.threads),
         chunks(std::clamp<int64_t>(kSharedFloats / shared.floats, 1,
                                    ceil_div(sizes.k, schedule.depth))) {}
@@ -52,12 +52,12 @@ class SharedGemm {
   explicit SharedGemm(const GemmJob& job)
       : job_(job),
         cuts_(job.schedule, job.sizes),
-        shared_operand_(job.problem, cuts_.shared_side),
-        own_operand_(job.problem, cuts_.own_side),
-        shared_(shared_operand_, cuts_.shared_side, job.schedule),
-        own_(own_operand_, cuts_.own_side, job.schedule) {}
+        a_(job.problem, Side::a),
+        b_(job.problem, Side::b),
+        packed_(a_, b_, job.schedule),
+        least_(cuts_.chunks * ceil_div(cuts_.shared.part, kPiece)) {}
 
-  void run(const Team& team) const {
+  void run(const Team& team) {
     const int64_t depth = cuts_.chunks * job_.schedule.depth;
     for (int64_t batch = 0; batch < job_.sizes.batch; ++batch) {
       for (int64_t first = 0; first < cuts_.shared.total; first += cuts_.shared.part) {
@@ -79,40 +79,44 @@ class SharedGemm {
     return {first, count, k, std::min(job_.schedule.depth, job_.sizes.k - k)};
   }
 
-  void pack_span(const Team& team, int64_t batch, const Range& span) const {
+  void pack_span(const Team& team, int64_t batch, const Range& span) {
+    const Packer& packer = packed_.packer(cuts_.shared_side);
     const int64_t chunks = ceil_div(span.depth, job_.schedule.depth);
     team.share(chunks * ceil_div(span.count, kPiece), [&](int64_t task) {
       const int64_t at = task / chunks * kPiece;
       const Range piece =
           chunk_of(span, task % chunks, span.first + at, std::min(kPiece, span.count - at));
-      shared_.pack(batch, piece, shared_panel(task % chunks) + shared_.offset(at, piece.depth));
+      float* target = shared_panel(task % chunks) + packer.offset(at, piece.depth);
+      least_[task] = packer.pack(batch, piece, target).least;
     });
   }
 
   void multiply_span(const Team& team, int64_t batch, const Range& span) const {
     float* own_panel = shared_panel(cuts_.chunks) + team.thread() * cuts_.own.floats;
+    const int64_t chunks = ceil_div(span.depth, job_.schedule.depth);
     team.share(ceil_div(cuts_.own.total, cuts_.own.part), [&](int64_t task) {
       const int64_t first = task * cuts_.own.part;
-      for (int64_t chunk = 0; chunk * job_.schedule.depth < span.depth; ++chunk) {
-        const Range mine = chunk_of(span, chunk, first, cuts_.own.size_at(first));
-        own_.pack(batch, mine, own_panel);
-        const Output output = job_.output_of(batch).for_chunk(mine.k);
-        job_.schedule.tile->multiply(
-            cuts_.shared_side == Side::a
-                ? PanelProduct{shared_panel(chunk), own_panel, span.count, mine.count, mine.depth,
-                               shared_.row_stride(), true, output.at(span.first, first)}
-                : PanelProduct{own_panel, shared_panel(chunk), mine.count, span.count, mine.depth,
-                               own_.row_stride(), false, output.at(first, span.first)});
+      const float least =
+          *std::min_element(least_.begin(), least_.begin() + chunks * ceil_div(span.count, kPiece));
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        const Panel shared = {shared_panel(chunk), chunk_of(span, chunk, span.first, span.count),
+                              least};
+        const Panel own =
+            packed_.packer(cuts_.own_side)
+                .pack(batch, chunk_of(span, chunk, first, cuts_.own.size_at(first)), own_panel);
+        const bool shares_a = cuts_.shared_side == Side::a;
+        packed_.multiply(batch, shares_a ? shared : own, shares_a ? own : shared, shares_a,
+                         job_.output_of(batch));
       }
     });
   }
 
   const GemmJob& job_;
   Blocking cuts_;
-  Operand shared_operand_;
-  Operand own_operand_;
-  Packer shared_;
-  Packer own_;
+  Operand a_;
+  Operand b_;
+  PackedGemm packed_;
+  std::vector<float> least_;  // of each piece of the shared panels
 };
 
 }  // namespace
@@ -123,7 +127,7 @@ int64_t shared_workspace(const Schedule& schedule, const GemmSizes& sizes) {
 }
 
 void run_shared(const GemmJob& job) {
-  const SharedGemm gemm(job);
+  SharedGemm gemm(job);
   run_team(job.sizes.threads, [&](const Team& team) { gemm.run(team); });
 }
 

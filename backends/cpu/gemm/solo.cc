@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "cpu/gemm/packer.h"
+#include "cpu/gemm/packed.h"
 
 namespace narrowcast::cpu {
 namespace {
 
 // How much of K the unpacked forms round A for at a time; a multiple of every schedule's depth.
 constexpr int64_t kSpan = 4096;
-// The dot kernel takes B's rows in threes or fours.
-constexpr int64_t kDotSlab = 12;
 
 int64_t span_stride(int64_t k) { return panel_stride(formats::round_up(std::min(k, kSpan), 16)); }
 
@@ -34,22 +32,24 @@ int64_t SoloGemm::most_rows(const Schedule& schedule) {
 int64_t SoloGemm::workspace(const Schedule& schedule, const GemmSizes& sizes) {
   const int64_t rows = std::min(sizes.m, most_rows(schedule));
   if (schedule.split != Split::tiles) {
-    return rows * (span_stride(sizes.k) + panel_stride(schedule.block));
+    return rows * (span_stride(sizes.k) + panel_stride(std::max(schedule.block, kDotSlab)));
   }
-  return panel_size(rows, schedule.tile->rows, schedule.depth) +
-         panel_size(std::min(sizes.n, schedule.block), schedule.tile->cols, schedule.depth);
+  return PackedGemm::workspace(schedule, rows, sizes.n);
 }
 
 void SoloGemm::multiply(int64_t batch, const Rect& part, const Output& output,
                         float* workspace) const {
-  if (schedule_.split == Split::tiles) return multiply_packed(batch, part, output, workspace);
+  if (schedule_.split == Split::tiles) {
+    return PackedGemm(a_, b_, schedule_).multiply_alone(batch, part, 0, depth_, output, workspace);
+  }
   // With few rows each value of B is used too seldom to repay packing, so B is read as it lies.
   const int64_t stride = span_stride(depth_);
   for (int64_t k = 0; k < depth_; k += kSpan) {
     const Tile<const float> a = {workspace, part.rows, std::min(kSpan, depth_ - k), stride};
     a_.copy(batch, {part.row, a.rows, k, a.cols}, workspace, stride);
     if (schedule_.split == Split::dot) {
-      multiply_by_dots(batch, a, {part.col, part.cols, k, a.cols}, output.at(part.row, 0));
+      multiply_by_dots(batch, a, {part.col, part.cols, k, a.cols}, output.at(part.row, 0),
+                       workspace + a.rows * stride);
       continue;
     }
     for (int64_t j = 0; j < part.cols; j += schedule_.block) {
@@ -59,35 +59,25 @@ void SoloGemm::multiply(int64_t batch, const Rect& part, const Output& output,
   }
 }
 
-void SoloGemm::multiply_packed(int64_t batch, const Rect& part, const Output& output,
-                               float* a) const {
-  const RegisterTile& tile = *schedule_.tile;
-  const Packer a_packer(a_, Side::a, schedule_);
-  const Packer b_packer(b_, Side::b, schedule_);
-  float* b = a + panel_size(part.rows, tile.rows, schedule_.depth);
-  const int64_t block = even_part(part.cols, schedule_.block, tile.cols);
-  for (int64_t k = 0; k < depth_; k += schedule_.depth) {
-    const int64_t depth = std::min(schedule_.depth, depth_ - k);
-    a_packer.pack(batch, {part.row, part.rows, k, depth}, a);
-    for (int64_t j = 0; j < part.cols; j += block) {
-      const Range cols = {part.col + j, std::min(block, part.cols - j), k, depth};
-      b_packer.pack(batch, cols, b);
-      tile.multiply({a, b, part.rows, cols.count, depth, a_packer.row_stride(), true,
-                     output.for_chunk(k).at(part.row, cols.first)});
-    }
-  }
-}
-
 // `a` holds the same part of K as `cols`.
 void SoloGemm::multiply_by_dots(int64_t batch, Tile<const float> a, const Range& cols,
-                                const Output& output) const {
-  for (int64_t j = 0; j < cols.count; j += kDotSlab) {
+                                const Output& output, float* room) const {
+  // What must be rounded first is taken in slabs that stay near the L1 cache.
+  const int64_t slab_size = b_.is_plain() || b_.has_codes() ? kDotSlab : kDotSlab / 4;
+  for (int64_t j = 0; j < cols.count; j += slab_size) {
+    const Tile<float> sums = {room, a.rows, std::min(slab_size, cols.count - j), kDotSlab};
+    std::fill_n(sums.data, sums.rows * sums.stride, 0.0F);
     for (int64_t k = 0; k < cols.depth; k += schedule_.depth) {
-      const Range slab = {cols.first + j, std::min(kDotSlab, cols.count - j), cols.k + k,
+      const Range slab = {cols.first + j, sums.cols, cols.k + k,
                           std::min(schedule_.depth, cols.depth - k)};
-      gemm_kernels().dot({a.data + k, a.rows, slab.depth, a.stride}, b_.view(batch, slab),
-                         output.for_chunk(slab.k).at(0, slab.first));
+      const Tile<const float> left = {a.data + k, a.rows, slab.depth, a.stride};
+      if (const auto codes = b_.codes(batch, slab)) {
+        dot_kernels().codes(left, *codes, sums);
+      } else {
+        dot_kernels().values(left, b_.view(batch, slab), sums);
+      }
     }
+    gemm_kernels().finish(sums.view(), output.for_chunk(cols.k).at(0, cols.first + j));
   }
 }
 

@@ -20,9 +20,8 @@ class SoloGemm {
   void multiply(int64_t batch, const Rect& part, const Output& output, float* workspace) const;
 
  private:
-  void multiply_packed(int64_t batch, const Rect& part, const Output& output, float* a) const;
-  void multiply_by_dots(int64_t batch, Tile<const float> a, const Range& cols,
-                        const Output& output) const;
+  void multiply_by_dots(int64_t batch, Tile<const float> a, const Range& cols, const Output& output,
+                        float* room) const;
   void multiply_by_streaming(int64_t batch, Tile<const float> a, const Range& cols,
                              const Output& output, float* room) const;
 

@@ -1,0 +1,297 @@
+// Packed kernels that multiply in bf16 or in 8-bit integers, where that is exact.
+#include <limits>
+#include <vector>
+
+#include "cpu/gemm/kernels.h"
+#include "cpu/instructions.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/gemm/narrow_kernels.cc"
+#include <hwy/foreach_target.h>  // before highway.h
+
+#include "cpu/gemm/tiles-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace narrowcast::cpu::HWY_NAMESPACE {
+namespace {
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+
+// Highway 1.0 has none of these instructions. As assembly they need no further target, and their
+// sums stay in registers.
+
+using Word = Vec<uint32_t>;
+
+HWY_INLINE Word bits_of(V v) { return hn::BitCast(Tag<uint32_t>(), v); }
+template <class From>
+HWY_INLINE V as_floats(From v) {
+  return hn::BitCast(Tag<float>(), v);
+}
+
+// Both multiply unsigned bytes by signed ones, so A is raised by kLimit, and B's sums start from
+// what takes that out again.
+struct ByteDots {
+  static constexpr int kLimit = 128;
+  using Lane = int32_t;
+
+  static HWY_INLINE void accumulate(V a, V b, V& sum) {
+    auto raw = sum.raw;
+#if HWY_TARGET == HWY_AVX2
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
+#else
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+#endif
+    sum.raw = raw;
+  }
+  static HWY_INLINE Vec<int32_t> total(V sum) { return hn::BitCast(Tag<int32_t>(), sum); }
+};
+
+// Sums in 16-bit lanes: 16 products of at most 32 x 16 fit one.
+struct BytePairs {
+  static constexpr int kLimit = 16;
+  using Lane = int16_t;
+
+  static HWY_INLINE void accumulate(V a, V b, V& sum) {
+    auto raw = sum.raw;
+    decltype(raw) pairs;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                 : "+v"(raw), "=&v"(pairs)
+                 : "v"(a.raw), "v"(b.raw));
+    sum.raw = raw;
+  }
+  static HWY_INLINE Vec<int32_t> total(V sum) {
+    Vec<int32_t> both;
+    asm("vpmaddwd %2, %1, %0" : "=v"(both.raw) : "v"(sum.raw), "v"(all<int16_t>(1).raw));
+    return both;
+  }
+};
+
+// A block's dot product is exact in integers, and is scaled once. The fp32 sums wait in the L1
+// cache, which leaves all registers to the integers.
+template <class Dots, int kBlock>
+struct IntegerSums {
+  static constexpr int kScaleWord = kBlock / 4;
+  static constexpr int kWords = kScaleWord + 2;
+
+  template <int kRows, int kVectors, int64_t kAStride>
+  static HWY_NOINLINE void sum(const float* a, const float* b, int64_t words, const float* next,
+                               float* HWY_RESTRICT result) {
+    const Tag<float> d;
+    TileSums<Dots, kRows, kVectors, kAStride> tile;
+    tile.a = a;
+    tile.b = b;
+    for (int i = 0; i < kRows * kVectors; ++i) hn::Store(all(0.0F), d, result + i * kWidth);
+    for (int64_t done = 0; done < words; done += kWords) {
+      HWY_UNROLL(4)
+      for (int i = 0; i < kWords; i += 4) prefetch(next, (done + i) * kLine);
+      HWY_UNROLL(32)
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        tile.sums[i / kVectors][i % kVectors] = tile.right(i % kVectors, kScaleWord + 1);
+      }
+      HWY_UNROLL(8)
+      for (int word = 0; word < kScaleWord; ++word) tile.step();
+      // Hidden from the compiler, which would otherwise move `result` to registers and spill them.
+      float* sums = result;
+      asm volatile("" : "+r"(sums) : : "memory");
+      HWY_UNROLL(32)
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const V dot = hn::ConvertTo(d, Dots::total(tile.sums[i / kVectors][i % kVectors]));
+        hn::Store(hn::MulAdd(hn::Mul(dot, tile.right(i % kVectors)), tile.left(i / kVectors),
+                             hn::Load(d, sums + i * kWidth)),
+                  d, sums + i * kWidth);
+      }
+      tile.skip(2);
+    }
+  }
+
+  template <int64_t kCols>
+  static void complete_b(float* panel, int64_t cols, int64_t words) {
+    const Tag<float> d;
+    const V raise = as_floats(all<uint8_t>(Dots::kLimit));
+    const float* end = panel + formats::round_up(cols, kCols) * words;
+    for (; panel < end; panel += kWords * kCols) {
+      for (float* block = panel; block < panel + kCols; block += kWidth) {
+        V sum = all(0.0F);
+        for (int word = 0; word < kScaleWord; ++word) {
+          Dots::accumulate(raise, hn::Load(d, block + word * kCols), sum);
+        }
+        hn::Store(as_floats(hn::Neg(hn::BitCast(Tag<typename Dots::Lane>(), sum))), d,
+                  block + (kScaleWord + 1) * kCols);
+      }
+    }
+  }
+
+  static float condense(const Condensation& job) {
+    job.k_down ? condense_down(job) : condense_along(job);
+    return 1;
+  }
+
+ private:
+  static void condense_along(const Condensation job) {
+    const hn::Rebind<int8_t, Tag<float>> bytes;
+    const auto raise = hn::Set(bytes, static_cast<int8_t>(job.is_a ? Dots::kLimit : 0));
+    const V steps = all(job.steps);
+    for (int64_t r = 0; r < job.values.rows; ++r) {
+      const float* row = job.values.row(r);
+      auto* target = reinterpret_cast<int8_t*>(job.words.row(r));
+      for (int64_t k = 0; k < job.values.cols; k += kBlock, target += 4 * kWords) {
+        HWY_UNROLL(4)
+        for (int64_t i = 0; i < kBlock; i += kWidth) {
+          const int64_t left = job.values.cols - k - i;
+          const V x = HWY_LIKELY(left >= kWidth) ? hn::LoadU(Tag<float>(), row + k + i)
+                      : left > 0                 ? load_part(row + k + i, left)
+                                                 : all(0.0F);
+          const auto whole = hn::DemoteTo(bytes, hn::NearestInt(hn::Mul(x, steps)));
+          hn::StoreU(hn::Add(whole, raise), bytes, target + i);
+        }
+      }
+    }
+  }
+
+  static void condense_down(const Condensation job) {
+    const V steps = all(job.steps);
+    // Adding it leaves a whole number in the low bits, and a byte takes the lowest eight.
+    const V magic = all(0x1.8p23F + (job.is_a ? Dots::kLimit : 0));
+    for (int64_t k = 0; k < formats::round_up(job.values.rows, kBlock); k += 4) {
+      float* target = job.words.row(k / kBlock * kWords + k % kBlock / 4);
+      for_each_vector<float>(job.values.cols, [&](int64_t c, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+        const auto byte = [&](int64_t r) HWY_ATTR NC_INLINE_LAMBDA {
+          const V x = k + r < job.values.rows ? io.load(job.values.row(k + r) + c) : all(0.0F);
+          return hn::And(bits_of(hn::MulAdd(x, steps, magic)), all(0xFFU));
+        };
+        const Word word = hn::Or(hn::Or(byte(0), hn::ShiftLeft<8>(byte(1))),
+                                 hn::Or(hn::ShiftLeft<16>(byte(2)), hn::ShiftLeft<24>(byte(3))));
+        io.store(as_floats(word), target + c);
+      });
+    }
+  }
+};
+
+#if HWY_TARGET == HWY_AVX2
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 2;
+#else
+constexpr int kTileRows = 8;
+constexpr int kTileVectors = 3;
+#endif
+
+template <class Dots, int kBlock>
+constexpr RegisterTile integer_tile(const char* name) {
+  using Micro = IntegerSums<Dots, kBlock>;
+  constexpr int64_t kDepth = 1024;
+  return register_tile<Micro, kTileRows, kTileVectors, kDepth / kBlock * Micro::kWords>(
+      {Arithmetic::int8, name, kBlock, Micro::kWords, kDepth, Dots::kLimit, Micro::condense,
+       Micro::template complete_b<kTileVectors * kWidth>});
+}
+
+#if HWY_TARGET <= HWY_AVX3
+struct HalfDots {
+  static HWY_INLINE void accumulate(V a, V b, V& sum) {
+    auto raw = sum.raw;
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+    sum.raw = raw;
+  }
+};
+
+// Watches values on their way into bf16, which is the upper half of each.
+class Halves {
+ public:
+  HWY_INLINE Halves() : any_(all(0U)), least_(all(~0U)) {}
+
+  HWY_INLINE Word take(V x) {
+    const Word bits = bits_of(x);
+    any_ = hn::Or(any_, bits);
+    // Without the sign, and less one, so that zero wraps around to the top.
+    least_ = hn::Min(least_, hn::Sub(hn::Add(bits, bits), all(1U)));
+    return bits;
+  }
+  HWY_INLINE float least() const {
+    const Tag<uint32_t> d;
+    if (!hn::AllTrue(d, hn::Eq(hn::ShiftLeft<16>(any_), all(0U)))) return 0;
+    const uint32_t bits = std::min(hn::GetLane(hn::MinOfLanes(d, least_)), 0x7F000000U - 1);
+    const auto least = formats::bit_cast<float>((bits + 1) / 2);
+    return least < std::numeric_limits<float>::min() ? 0 : least;  // the instruction flushes those
+  }
+
+ private:
+  Word any_;
+  Word least_;
+};
+
+float condense_halves(const Condensation& given) {
+  const Condensation job = given;  // a copy, which stores cannot change
+  const Tag<uint16_t> halves;
+  Halves watch;
+  for (int64_t r = 0; job.k_down && r < job.values.rows; r += 2) {
+    for_each_vector<float>(job.values.cols, [&](int64_t c, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      const Word low = watch.take(io.load(job.values.row(r) + c));
+      const Word high =
+          r + 1 < job.values.rows ? watch.take(io.load(job.values.row(r + 1) + c)) : all(0U);
+      io.store(as_floats(hn::Or(hn::ShiftRight<16>(low), high)), job.words.row(r / 2) + c);
+    });
+  }
+  for (int64_t r = 0; !job.k_down && r < job.values.rows; ++r) {
+    const float* row = job.values.row(r);
+    const auto pair = [&](V first, V second) HWY_ATTR NC_INLINE_LAMBDA {
+      return as_floats(hn::ConcatOdd(halves, hn::BitCast(halves, watch.take(second)),
+                                     hn::BitCast(halves, watch.take(first))));
+    };
+    int64_t k = 0;
+    for (; k + 2 * kWidth <= job.values.cols; k += 2 * kWidth) {
+      const Tag<float> d;
+      hn::StoreU(pair(hn::LoadU(d, row + k), hn::LoadU(d, row + k + kWidth)), d,
+                 job.words.row(r) + k / 2);
+    }
+    if (const int64_t left = job.values.cols - k; left > 0) {
+      const V second = left > kWidth ? load_part(row + k + kWidth, left - kWidth) : all(0.0F);
+      store_part(pair(load_part(row + k, std::min(left, kWidth)), second), job.words.row(r) + k / 2,
+                 (left + 1) / 2);
+    }
+  }
+  return watch.least();
+}
+
+constexpr int64_t kHalfDepth = 768;
+#endif
+
+std::vector<RegisterTile> available_tiles() {
+  const Instructions has = instructions();
+  std::vector<RegisterTile> tiles;
+  if (HWY_TARGET == HWY_AVX2 ? has.avx_vnni : has.avx512_vnni) {
+    tiles = {integer_tile<ByteDots, 32>("vnni32"), integer_tile<ByteDots, 16>("vnni16")};
+  }
+  tiles.push_back(integer_tile<BytePairs, 32>("pairs32"));
+  tiles.push_back(integer_tile<BytePairs, 16>("pairs16"));
+#if HWY_TARGET <= HWY_AVX3
+  if (has.avx512_bf16) {
+    tiles.push_back(register_tile<FloatSums<HalfDots>, kTileRows, kTileVectors, kHalfDepth / 2>(
+        {Arithmetic::bf16, "bf16", 2, 1, kHalfDepth, 0, condense_halves}));
+  }
+#endif
+  return tiles;
+}
+
+#else
+std::vector<RegisterTile> available_tiles() { return {}; }
+#endif
+
+}  // namespace
+
+const std::vector<RegisterTile>* tiles_of_target() {
+  // Never freed, since other threads may still multiply while the process ends.
+  static const auto* tiles = new std::vector(available_tiles());
+  return tiles;
+}
+
+}  // namespace narrowcast::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace narrowcast::cpu {
+
+HWY_EXPORT(tiles_of_target);
+
+std::span<const RegisterTile> narrow_tiles() { return *HWY_DYNAMIC_DISPATCH(tiles_of_target)(); }
+
+}  // namespace narrowcast::cpu
+#endif
