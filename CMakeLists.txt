@@ -33,7 +33,8 @@ narrowcast_layer(src/runtime PUBLIC nc_formats fmt::fmt PRIVATE nc_cpu ${CMAKE_D
 narrowcast_layer(src/tuning PUBLIC nc_runtime PRIVATE SQLite::SQLite3)
 narrowcast_layer(src/ops PUBLIC nc_tuning)
 narrowcast_layer(src/workers PUBLIC nc_ops PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-narrowcast_layer(src/train PUBLIC nc_ops PRIVATE yaml-cpp)
+narrowcast_layer(src/train PUBLIC nc_workers PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
+  yaml-cpp)
 narrowcast_layer(src/cli PUBLIC nc_train nc_workers nlohmann_json::nlohmann_json
   PRIVATE CLI11::CLI11)
 

@@ -14,6 +14,7 @@ build:
 	cmake --build --preset release --target narrowcast_program libnarrowcast.so
 
 run: build
+	rm -rf build/run
 	build/bin/narrowcast train --recipe fp32,mxfp8 --out build/run
 
 test: test-cpp

@@ -74,9 +74,10 @@ void print_table(const Table& rows) {
   print_text(text);
 }
 
-Progress::Progress(std::string label, int64_t total)
+Progress::Progress(std::string label, int64_t total, int64_t done_before)
     : label_(std::move(label)),
       total_(std::max<int64_t>(total, 1)),
+      done_before_(done_before),
       is_terminal_(errors_go_to_a_terminal()),
       start_(Clock::now()) {}
 
@@ -101,9 +102,10 @@ void Progress::update(int64_t done, std::string_view detail) {
   line += fmt::format(" {}/{}", done, total_);
   if (!detail.empty()) line += fmt::format("  {}", detail);
   // The first unit of work pays for tuning, so it says little about the rest.
-  if (!is_first && share > 0 && share < 1) {
+  if (!is_first && done > done_before_ && done < total_) {
     const double elapsed = std::chrono::duration<double>(now - start_).count();
-    line += fmt::format("  {} left", duration_text(elapsed / share - elapsed));
+    const double pace = elapsed / static_cast<double>(done - done_before_);
+    line += fmt::format("  {} left", duration_text(pace * static_cast<double>(total_ - done)));
   }
   // A line that wrapped could not be drawn over.
   line = is_terminal_ ? fmt::format("\r{:.{}}\033[K", line, terminal_columns() - 1) : line + "\n";

@@ -23,7 +23,8 @@ void print_table(const Table& rows);
 // A bar on a terminal, and a few plain lines elsewhere.
 class Progress {
  public:
-  Progress(std::string label, int64_t total);
+  // The first `done_before` units were done by an earlier run.
+  Progress(std::string label, int64_t total, int64_t done_before = 0);
   ~Progress();
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
@@ -33,6 +34,7 @@ class Progress {
  private:
   std::string label_;
   int64_t total_;
+  int64_t done_before_;
   bool is_terminal_;
   std::chrono::steady_clock::time_point start_;
   std::chrono::steady_clock::time_point last_shown_;

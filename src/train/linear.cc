@@ -18,10 +18,12 @@ void Linear::input_gradient(const Tensor& dy, const Tensor& weight, const Tensor
        operand(transformed(recipe, weight, 0), recipe.b, 3), dx, {}, stream_);
 }
 
-void Linear::weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& dweight) const {
+void Linear::weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& dweight,
+                             bool adds) const {
   const GemmRecipe& recipe = recipe_.weight_gradient;
   gemm(operand(transformed(recipe, dy, 0).transposed(), recipe.a, 4),
-       operand(transformed(recipe, x, 0), recipe.b, 5), dweight, {}, stream_);
+       operand(transformed(recipe, x, 0), recipe.b, 5), dweight,
+       {.beta = adds ? 1.0F : 0.0F, .c = adds ? dweight : Tensor()}, stream_);
 }
 
 Operand Linear::operand(const Tensor& values, const OperandRecipe& recipe, uint64_t number) const {

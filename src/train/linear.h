@@ -23,8 +23,9 @@ class Linear {
                const Tensor& residual = {}) const;
   // dX = dY * W
   void input_gradient(const Tensor& dy, const Tensor& weight, const Tensor& dx) const;
-  // dW = dY^T * X
-  void weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& dweight) const;
+  // dW = dY^T * X, or dW += dY^T * X
+  void weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& dweight,
+                       bool adds = false) const;
 
  private:
   Operand operand(const Tensor& values, const OperandRecipe& recipe, uint64_t number) const;

@@ -24,6 +24,9 @@ class Random {
     return (uint64_t{bits.word[1]} << 32 | bits.word[0]) % count;
   }
 
+  // Passes over `draws` calls of `below`, or four times as many normal values.
+  void skip(uint64_t draws) { counter_ += draws; }
+
   // By the Box-Muller transform.
   void fill_normal(std::span<float> values, double deviation) {
     formats::PhiloxWords bits{};

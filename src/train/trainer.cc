@@ -1,13 +1,12 @@
 #include "train/trainer.h"
 
 #include <algorithm>
-#include <array>
+#include <chrono>
 #include <cmath>
 #include <limits>
 #include <numbers>
 #include <numeric>
 
-#include "formats/names.h"
 #include "ops/network.h"
 #include "runtime/check.h"
 #include "runtime/plugins.h"
@@ -20,45 +19,60 @@ using runtime::refuse;
 constexpr float kWeightDecay = 0.1F;
 constexpr int64_t kMostSteps = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMostTokens = int64_t{1} << 56;
-// Held-out passes are numbered after every possible step, so that they share no random bits.
-constexpr uint64_t kFirstHeldOutPass = uint64_t{kMostSteps} + 1;
+// Held-out passes are numbered after every possible training pass, so as to share no random bits.
+constexpr int64_t kFirstHeldOutPass = int64_t{1} << 40;
+
+int rank_count(const Settings& settings) {
+  return settings.world != nullptr ? settings.world->size() : 1;
+}
+
+int64_t micro_batch_of(const Settings& settings) {
+  return settings.micro_batch.value_or(settings.batch.sequences / rank_count(settings));
+}
 
 const Settings& validated(const Settings& settings) {
   validate(settings);
   return settings;
 }
 
+void require_even_shares(const Settings& settings) {
+  const int64_t sequences = settings.batch.sequences;
+  const int ranks = rank_count(settings);
+  if (sequences % ranks != 0) {
+    refuse("the batch has {} sequences; it must be a multiple of the {} ranks", sequences, ranks);
+  }
+  const int64_t micro_batch = micro_batch_of(settings);
+  if (micro_batch < 1 || sequences / ranks % micro_batch != 0) {
+    refuse("the micro-batch has {} sequences; it must divide the {} of {}", micro_batch,
+           sequences / ranks, ranks > 1 ? "each rank" : "the batch");
+  }
+  if (sequences / micro_batch > kFirstHeldOutPass / (settings.steps + 1)) {
+    refuse("{} steps of {} micro-batches are too many; a run may have at most 2^40 of them",
+           settings.steps, sequences / micro_batch);
+  }
+}
+
 void require_memory(const Settings& settings) {
+  const BatchShape pass = {micro_batch_of(settings), settings.batch.length};
+  const int sharers =
+      settings.world != nullptr && settings.device == Device() ? settings.world->local_size() : 1;
   // Weights, gradients and AdamW's two moments.
   const double parameters = 4 * sizeof(float) * Parameters::count(settings.model);
-  const double activations = Transformer::bytes(settings.model, settings.batch);
+  const double activations = Transformer::bytes(settings.model, pass);
   const auto memory = static_cast<double>(runtime::state_of(settings.device).info.memory_bytes);
-  if (parameters + activations <= memory) return;
+  if (sharers * (parameters + activations) <= memory) return;
   refuse(
-      "the model needs {} of memory ({} for parameters, and {} for a batch of {} sequences of {}), "
-      "but {} has {}; use a smaller model, batch or sequence length",
+      "the model needs {} of memory ({} for parameters, and {} for a pass over {} sequences of "
+      "{}), "
+      "but {} has {}{}; use a smaller model, --micro-batch or --seq",
       runtime::bytes_text(parameters + activations), runtime::bytes_text(parameters),
-      runtime::bytes_text(activations), settings.batch.sequences, settings.batch.length,
-      settings.device.name(), runtime::bytes_text(memory));
+      runtime::bytes_text(activations), pass.sequences, pass.length, settings.device.name(),
+      runtime::bytes_text(memory), sharers > 1 ? fmt::format(" for {} ranks", sharers) : "");
 }
+
+const char* fault_of(double value) { return std::isnan(value) ? "NaN" : "infinite"; }
 
 }  // namespace
-
-Settings built_in_model(std::string_view name, int64_t length) {
-  constexpr auto kNames = std::to_array<std::string_view>({"tiny", "gpt2"});
-  Settings settings;
-  settings.batch.length = length;
-  if (formats::index_of_name("model", name, kNames) == 0) {
-    settings.model = {
-        .layers = 4, .width = 128, .heads = 4, .vocabulary = 256, .positions = length};
-    settings.learning_rate = 2e-3;
-  } else {
-    settings.model = {
-        .layers = 12, .width = 768, .heads = 12, .vocabulary = 50257, .positions = 1024};
-    settings.learning_rate = 6e-4;
-  }
-  return settings;
-}
 
 void validate(const Settings& settings) {
   const auto [sequences, length] = settings.batch;
@@ -80,6 +94,7 @@ void validate(const Settings& settings) {
     refuse("the learning rate is {}; it must be at least 0, and finite in fp32",
            settings.learning_rate);
   }
+  require_even_shares(settings);
   require_memory(settings);
 }
 
@@ -95,65 +110,111 @@ double learning_rate_at(const Settings& settings, int64_t step) {
   return settings.learning_rate * (kFloor + (1 - kFloor) * cosine);
 }
 
-Trainer::Trainer(const Settings& settings, const Recipe& recipe, const Corpus& corpus)
+Trainer::Trainer(const Settings& settings, const Recipe& recipe, const Corpus& corpus,
+                 const Start& start)
     : settings_(validated(settings)),
       corpus_(corpus),
+      micro_batch_(micro_batch_of(settings)),
       stream_(settings.device),
-      model_(settings.model, settings.batch, recipe, settings.seed, stream_),
-      weights_(settings.model, stream_),
+      model_(settings.model, {micro_batch_, settings.batch.length}, recipe, settings.seed, stream_),
+      state_{{settings.model, stream_}, {settings.model, stream_}, {settings.model, stream_}},
       gradients_(settings.model, stream_),
-      mean_(Tensor::zeros(weights_.flat().shape(), DType::fp32, stream_)),
-      variance_(Tensor::zeros(weights_.flat().shape(), DType::fp32, stream_)),
-      gradient_norm_(Tensor::empty({1}, DType::fp32, stream_)) {
-  weights_.randomize(settings.seed, stream_);
-}
-
-double Trainer::step() {
-  ++step_;
-  const std::vector<float> losses = model_.losses_and_gradients(
-      weights_, corpus_.training_batch(settings_.seed, step_), step_, gradients_);
-  const double loss =
-      std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size());
-  if (!std::isfinite(loss)) {
-    throw Diverged(
-        fmt::format("the loss is {} at step {}", std::isnan(loss) ? "NaN" : "infinite", step_));
+      norm_(Tensor::empty({1}, DType::fp32, stream_)),
+      ranks_(settings.world, stream_) {
+  if (ranks_.rank() == 0) {
+    start ? start(state_, stream_) : state_.weights.randomize(settings.seed, stream_);
   }
-  update();
-  stream_.synchronize();  // so that a caller who times the step times all of it
-  return loss;
+  state_.history.resize(ranks_.share(state_.step()));
+  ranks_.share(state_.weights.flat());
+  if (state_.step() > 0) {
+    ranks_.share(state_.mean.flat());
+    ranks_.share(state_.variance.flat());
+  }
 }
 
-void Trainer::update() {
-  ops::norm(gradients_.flat(), gradient_norm_, stream_);
+StepRecord Trainer::step() {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point start = Clock::now();
+  const int64_t step = state_.step() + 1;
+  const double loss = accumulate_gradients(step);
+  if (!std::isfinite(loss)) {
+    throw Diverged(fmt::format("the loss is {} at step {}", fault_of(loss), step));
+  }
+  const float gradient_norm = norm_of(gradients_.flat());
+  update(step);
+  stream_.synchronize();
+  const std::chrono::duration<double> seconds = Clock::now() - start;
+  return state_.history.emplace_back(StepRecord{loss, gradient_norm, seconds.count()});
+}
+
+// Micro-batches are numbered through all ranks, so their sequences and random bits do not depend
+// on which rank takes them. Returns the mean loss.
+double Trainer::accumulate_gradients(int64_t step) {
+  const int64_t passes = settings_.batch.sequences / micro_batch_;
+  const int64_t first = passes / ranks_.count() * ranks_.rank();
+  const int64_t end = first + passes / ranks_.count();
+  double sum = 0;
+  for (int64_t pass = first; pass < end; ++pass) {
+    Accumulation accumulation = {.passes = passes, .is_first = pass == first};
+    if (pass + 1 == end) {
+      accumulation.on_finished = [&](const Tensor& bucket) { ranks_.start_sum(bucket); };
+    }
+    const Batch batch =
+        corpus_.training_batch(settings_.seed, step, pass * micro_batch_, micro_batch_);
+    const std::vector<float> losses = model_.losses_and_gradients(
+        state_.weights, batch, step * passes + pass, gradients_, accumulation);
+    sum = std::accumulate(losses.begin(), losses.end(), sum);
+  }
+  ranks_.finish_sums();
+  return ranks_.sum(sum) / static_cast<double>(settings_.batch.tokens());
+}
+
+// norm_ holds the gradient's norm.
+void Trainer::update(int64_t step) {
   const auto update_range = [&](int64_t begin, int64_t end, float weight_decay) {
-    const auto part = [&](const Tensor& flat) { return flat.slice(0, begin, end); };
-    ops::adamw(part(gradients_.flat()), gradient_norm_, part(weights_.flat()), part(mean_),
-               part(variance_),
-               {.step = static_cast<int>(step_),
-                .learning_rate = static_cast<float>(learning_rate_at(settings_, step_)),
+    const auto part = [&](const Parameters& all) { return all.flat().slice(0, begin, end); };
+    ops::adamw(part(gradients_), norm_, part(state_.weights), part(state_.mean),
+               part(state_.variance),
+               {.step = static_cast<int>(step),
+                .learning_rate = static_cast<float>(learning_rate_at(settings_, step)),
                 .weight_decay = weight_decay},
                stream_);
   };
-  update_range(0, weights_.matrix_count(), kWeightDecay);
-  update_range(weights_.matrix_count(), weights_.flat().count(), 0);
+  update_range(0, gradients_.matrix_count(), kWeightDecay);
+  update_range(gradients_.matrix_count(), gradients_.flat().count(), 0);
 }
 
 double Trainer::held_out_loss() {
-  const auto [batch, length] = settings_.batch;
+  const int64_t length = settings_.batch.length;
   const int64_t sequences = corpus_.held_out_sequences();
   double sum = 0;
-  for (int64_t first = 0; first < sequences; first += batch) {
-    const std::vector<float> losses =
-        model_.losses(weights_, corpus_.held_out_batch(first), kFirstHeldOutPass + first);
-    // The last batch is filled up with repeats, which do not count.
-    const int64_t fresh = std::min(batch, sequences - first) * length;
+  for (int64_t round = 0; round < sequences; round += micro_batch_ * ranks_.count()) {
+    const int64_t first = round + micro_batch_ * ranks_.rank();
+    const std::vector<float> losses = model_.losses(
+        state_.weights, corpus_.held_out_batch(first, micro_batch_), kFirstHeldOutPass + first);
+    // The last round is filled up with repeats, which do not count.
+    const int64_t fresh = std::clamp<int64_t>(sequences - first, 0, micro_batch_) * length;
     sum = std::accumulate(losses.begin(), losses.begin() + fresh, sum);
   }
+  sum = ranks_.sum(sum);
   if (!std::isfinite(sum)) {
-    throw Diverged(fmt::format("the held-out loss is {} after step {}",
-                               std::isnan(sum) ? "NaN" : "infinite", step_));
+    throw Diverged(
+        fmt::format("the held-out loss is {} after step {}", fault_of(sum), state_.step()));
   }
   return sum / static_cast<double>(sequences * length);
+}
+
+void Trainer::require_finite_weights() const {
+  if (const float norm = norm_of(state_.weights.flat()); !std::isfinite(norm)) {
+    throw Diverged(fmt::format("the weights are {} after step {}", fault_of(norm), state_.step()));
+  }
+}
+
+float Trainer::norm_of(const Tensor& values) const {
+  ops::norm(values, norm_, stream_);
+  float norm = 0;
+  norm_.copy_to_host(&norm, stream_);
+  return norm;
 }
 
 }  // namespace narrowcast::train

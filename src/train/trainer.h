@@ -1,25 +1,26 @@
-// One training run: batches, gradients, clipping and AdamW.
+// One training run: batches, gradients, clipping and AdamW, on one rank or several.
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+#include <functional>
+#include <vector>
 
 #include "train/corpus.h"
+#include "train/ranks.h"
 #include "train/transformer.h"
 
 namespace narrowcast::train {
 
 struct Settings {
   ModelConfig model;
-  BatchShape batch;
+  BatchShape batch;  // of all ranks together
   int64_t steps = 0;
   double learning_rate = 0;  // at its peak
   uint64_t seed = 0;
   Device device;
+  std::optional<int64_t> micro_batch = {};  // sequences a pass; by default a rank's whole share
+  workers::World* world = nullptr;
 };
-
-// The built-in model `name`, for sequences of `length`, with its learning rate.
-Settings built_in_model(std::string_view name, int64_t length);
 
 // Throws InvalidArgument for a value out of range, or a run that the device's memory cannot hold.
 void validate(const Settings& settings);
@@ -27,37 +28,63 @@ void validate(const Settings& settings);
 // Rises for a tenth of the steps, then falls along a cosine to a tenth of its peak.
 double learning_rate_at(const Settings& settings, int64_t step);
 
-// The loss is NaN or infinite. The message names the step.
+// The loss or a weight is NaN or infinite. The message names the step.
 class Diverged : public Error {
  public:
   using Error::Error;
 };
 
+struct StepRecord {
+  double loss;           // before the step's update
+  double gradient_norm;  // before clipping
+  double seconds;
+};
+
+// All that training changes. Batches and random bits follow from the seed and the step's number.
+struct TrainingState {
+  Parameters weights;
+  Parameters mean;
+  Parameters variance;
+  std::vector<StepRecord> history = {};  // of steps before a resume, only on rank 0
+
+  int64_t step() const { return std::ssize(history); }
+};
+
+// Every rank makes the same calls in the same order, and gets the same losses.
 class Trainer {
  public:
-  // The corpus, made for settings.batch, must outlive the trainer.
-  Trainer(const Settings& settings, const Recipe& recipe, const Corpus& corpus);
+  using Start = std::function<void(TrainingState&, const Stream&)>;
 
-  // Takes the next step, and returns the loss before its update. Throws Diverged.
-  double step();
+  // The corpus must outlive the trainer. On rank 0, `start` fills in a state of zeros; without it,
+  // the weights are random.
+  Trainer(const Settings& settings, const Recipe& recipe, const Corpus& corpus,
+          const Start& start = {});
+
+  // Takes the next step. Throws Diverged.
+  StepRecord step();
   // The mean loss on the held-out text, with the recipe's forward pass. Throws Diverged.
   double held_out_loss();
+  // Throws Diverged. Unlike the others, one rank may call this alone.
+  void require_finite_weights() const;
 
-  const Parameters& weights() const { return weights_; }
+  const TrainingState& state() const { return state_; }
+  const Stream& stream() const { return stream_; }
+  const Ranks& ranks() const { return ranks_; }
 
  private:
-  void update();
+  double accumulate_gradients(int64_t step);
+  void update(int64_t step);
+  float norm_of(const Tensor& values) const;
 
   Settings settings_;
   const Corpus& corpus_;
+  int64_t micro_batch_;
   Stream stream_;
   Transformer model_;
-  Parameters weights_;
+  TrainingState state_;
   Parameters gradients_;
-  Tensor mean_;
-  Tensor variance_;
-  Tensor gradient_norm_;
-  int64_t step_ = 0;
+  Tensor norm_;
+  Ranks ranks_;  // last, so that no sum outlives the gradients
 };
 
 }  // namespace narrowcast::train

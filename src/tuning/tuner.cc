@@ -9,6 +9,7 @@
 #include "runtime/check.h"
 #include "runtime/event.h"
 #include "runtime/plugins.h"
+#include "tuning/agreement.h"
 #include "tuning/candidates.h"
 #include "tuning/observer.h"
 #include "tuning/recorder.h"
@@ -309,12 +310,18 @@ KernelPointer choose(const Tunable& op, const runtime::Call& call) {
   fingerprint.add(current_generation());
   op.add_parameters(problem, fingerprint);
 
-  auto& cache = runtime::immortal<KernelCache>();
-  KernelPointer kernel = cache.find(fingerprint);
-  if (!kernel) {
-    kernel = Chooser(op, call).choose();
-    cache.insert(fingerprint, kernel);
-  }
+  const auto decide = [&] {
+    auto& cache = runtime::immortal<KernelCache>();
+    KernelPointer chosen = cache.find(fingerprint);
+    if (!chosen) {
+      chosen = Chooser(op, call).choose();
+      cache.insert(fingerprint, chosen);
+    }
+    return chosen;
+  };
+  Agreement* agreement = Agreement::current();
+  KernelPointer kernel =
+      agreement != nullptr ? agreement->kernel_for(fingerprint, call, decide) : decide();
   if (is_recording()) count_call(op, call, fingerprint);
   ChoiceObserver::notify(kernel->candidate());
   return kernel;

@@ -44,6 +44,10 @@ Program::~Program() {
 Outcome Program::run(const Words& arguments, const std::string& output) const {
   Words words = arguments;
   words.insert(words.begin(), PROGRAM);
+  return finish(start(std::move(words), output));
+}
+
+pid_t Program::start(Words command, const std::string& output) const {
   Words variables = environment_;
   variables.push_back("NARROWCAST_STORE=" + (folder_ / "store.sqlite").string());
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -57,10 +61,14 @@ Outcome Program::run(const Words& arguments, const std::string& output) const {
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, output.c_str(), kWrite, 0600);
   posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "stderr.txt", kWrite, 0600);
   pid_t child = 0;
-  const int error = posix_spawn(&child, PROGRAM, &actions, nullptr, pointers_to(words).data(),
-                                pointers_to(variables).data());
+  const int error = posix_spawn(&child, command[0].c_str(), &actions, nullptr,
+                                pointers_to(command).data(), pointers_to(variables).data());
   posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) throw std::system_error(error, std::generic_category(), PROGRAM);
+  if (error != 0) throw std::system_error(error, std::generic_category(), command[0]);
+  return child;
+}
+
+Outcome Program::finish(pid_t child) const {
   int status = 0;
   waitpid(child, &status, 0);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), read("stdout.txt"),

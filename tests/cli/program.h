@@ -30,6 +30,9 @@ class Program : public ::testing::Test {
   ~Program() override;
 
   Outcome run(const Words& arguments, const std::string& output = "stdout.txt") const;
+  // The two halves of `run`. The command may start with a launcher; PROGRAM is ours.
+  pid_t start(Words command, const std::string& output = "stdout.txt") const;
+  Outcome finish(pid_t child) const;
   // Exit status 2, no results, and one line that holds all of `parts`.
   ::testing::AssertionResult is_refused(const Words& arguments,
                                         std::initializer_list<std::string> parts) const;

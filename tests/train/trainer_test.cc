@@ -6,6 +6,7 @@
 #include <set>
 
 #include "support/errors.h"
+#include "train/model.h"
 #include "train/plain_model.h"
 #include "train/scratch_file.h"
 
@@ -37,10 +38,10 @@ TEST(Trainer, EveryRecipeLearnsWhatTheLetterCountsCannotTell) {
   const Settings settings = small(40);
   std::string text;
   for (int i = 0; i < 200; ++i) text += "abcdefgh";
-  const Corpus corpus(text, "text", settings.batch);
+  const Corpus corpus = Corpus::from_bytes(text, "text", settings.batch.length);
   for (const std::string_view name : train::recipe_names()) {
     Trainer trainer(settings, train::load_recipe(name), corpus);
-    EXPECT_NEAR(trainer.step(), std::log(256), 0.2) << name;
+    EXPECT_NEAR(trainer.step().loss, std::log(256), 0.2) << name;
     for (int64_t step = 2; step <= settings.steps; ++step) trainer.step();
     EXPECT_LT(trainer.held_out_loss(), std::log(8) / 4) << name;
   }
@@ -48,10 +49,10 @@ TEST(Trainer, EveryRecipeLearnsWhatTheLetterCountsCannotTell) {
 
 TEST(Trainer, StepsFollowPlainAdamwWithClippingAndDecayOnMatrices) {
   const Settings settings = small(3);
-  const Corpus corpus(counting_text(250), "text", settings.batch);
+  const Corpus corpus = Corpus::from_bytes(counting_text(250), "text", settings.batch.length);
   const PlainModel plain = {settings.model, settings.batch};
   Trainer trainer(settings, {}, corpus);
-  NamedMatrices weights = read(trainer.weights());
+  NamedMatrices weights = read(trainer.state().weights);
   NamedMatrices mean;
   for (const auto& [name, weight] : weights) mean[name] = Matrix(weight.rows, weight.cols);
   NamedMatrices variance = mean;
@@ -59,8 +60,8 @@ TEST(Trainer, StepsFollowPlainAdamwWithClippingAndDecayOnMatrices) {
   for (const float rate : {1e-2F, 5.5e-3F, 1e-3F}) {
     NamedMatrices gradients;
     const double loss =
-        plain.loss(weights, corpus.training_batch(settings.seed, ++step), &gradients);
-    EXPECT_NEAR(trainer.step(), loss, 1e-5);
+        plain.loss(weights, corpus.training_batch(settings.seed, ++step, 0, 4), &gradients);
+    EXPECT_NEAR(trainer.step().loss, loss, 1e-5);
     double norm = 0;
     for (const auto& [name, gradient] : gradients)
       norm = std::hypot(norm, reference::norm(gradient));
@@ -72,7 +73,7 @@ TEST(Trainer, StepsFollowPlainAdamwWithClippingAndDecayOnMatrices) {
                        {step, rate, 0.9F, 0.95F, 1e-8F, weight.rows > 1 ? 0.1F : 0, 1});
     }
   }
-  for (const auto& [name, weight] : read(trainer.weights())) {
+  for (const auto& [name, weight] : read(trainer.state().weights)) {
     // A key's bias has no gradient but rounding error, which AdamW magnifies.
     if (name.ends_with("c_attn.bias")) continue;
     EXPECT_LT(distance(weight, weights[name]), 1e-4) << name;
@@ -82,33 +83,50 @@ TEST(Trainer, StepsFollowPlainAdamwWithClippingAndDecayOnMatrices) {
 TEST(Trainer, TheHeldOutLossCountsEachSequenceOnce) {
   const Settings settings = small(1);
   const std::string text = train::built_in_text().substr(0, 1000);
-  const Corpus corpus(text, "text", settings.batch);
+  const Corpus corpus = Corpus::from_bytes(text, "text", settings.batch.length);
   Trainer trainer(settings, {}, corpus);
   // The last 100 bytes hold six sequences: a batch and a half.
   const train::Batch all = {{&text[900], &text[996]}, {&text[901], &text[997]}};
   EXPECT_NEAR(trainer.held_out_loss(),
-              (PlainModel{settings.model, {6, 16}}.loss(read(trainer.weights()), all)), 1e-5);
+              (PlainModel{settings.model, {6, 16}}.loss(read(trainer.state().weights), all)), 1e-5);
 }
 
 TEST(Trainer, TheSeedFixesTheRun) {
   Settings settings = small(2);
-  const Corpus corpus(counting_text(250), "text", settings.batch);
+  const Corpus corpus = Corpus::from_bytes(counting_text(250), "text", settings.batch.length);
   const auto run = [&](uint64_t seed) {
     settings.seed = seed;
     Trainer trainer(settings, train::load_recipe("mxfp4"), corpus);
-    return std::array{trainer.step(), trainer.step(), trainer.held_out_loss()};
+    return std::array{trainer.step().loss, trainer.step().loss, trainer.held_out_loss()};
   };
   EXPECT_EQ(run(1), run(1));
   EXPECT_NE(run(1), run(2));
 }
 
+TEST(Trainer, MicroBatchesAddUpToTheWholeBatch) {
+  Settings settings = small(3);
+  const Corpus corpus = Corpus::from_bytes(counting_text(250), "text", settings.batch.length);
+  Trainer whole(settings, {}, corpus);
+  settings.micro_batch = 1;
+  Trainer parts(settings, {}, corpus);
+  for (int step = 0; step < 3; ++step) {
+    const train::StepRecord wanted = whole.step();
+    const train::StepRecord got = parts.step();
+    EXPECT_NEAR(got.loss, wanted.loss, 1e-5);
+    EXPECT_NEAR(got.gradient_norm, wanted.gradient_norm, 1e-5);
+  }
+  settings.micro_batch = 3;
+  EXPECT_REFUSED(train::validate(settings), "micro-batch has 3", "divide the 4");
+}
+
 TEST(Trainer, ANanLossNamesItsStep) {
   const Settings settings = small(5);
-  const Corpus corpus(counting_text(250), "text", settings.batch);
+  const Corpus corpus = Corpus::from_bytes(counting_text(250), "text", settings.batch.length);
   // No gradient fits this format, so the first update spoils the weights.
   Trainer trainer(
       settings, train::load_recipe("weight_gradient:\n  gradient: float(e=3,m=2,bias=40)"), corpus);
   trainer.step();
+  EXPECT_TRUE(refuses<train::Diverged>([&] { trainer.require_finite_weights(); }, {"weights"}));
   EXPECT_TRUE(refuses<train::Diverged>([&] { trainer.held_out_loss(); }, {"NaN after step 1"}));
   EXPECT_TRUE(refuses<train::Diverged>([&] { trainer.step(); }, {"NaN at step 2"}));
 }
@@ -125,7 +143,9 @@ TEST(Settings, TheLearningRateWarmsUpAndDecays) {
 TEST(Settings, BadValuesAreRefused) {
   const auto check = [](const char* model, int64_t steps, int64_t batch, int64_t length,
                         double rate = 1e-3) {
-    Settings settings = train::built_in_model(model, length);
+    Settings settings;
+    settings.model = train::open_model(model, length).config;
+    settings.batch.length = length;
     settings.steps = steps;
     settings.batch.sequences = batch;
     settings.learning_rate = rate;
@@ -146,11 +166,11 @@ TEST(Settings, BadValuesAreRefused) {
 }
 
 TEST(Parameters, Gpt2HasItsPublishedCount) {
-  EXPECT_EQ(train::Parameters::count(train::built_in_model("gpt2", 64).model), 124'439'808);
+  EXPECT_EQ(train::Parameters::count(train::open_model("gpt2", 64).config), 124'439'808);
 }
 
 TEST(Parameters, StartAsGpt2Does) {
-  const train::Parameters parameters(train::built_in_model("tiny", 64).model, Stream());
+  const train::Parameters parameters(train::open_model("tiny", 64).config, Stream());
   parameters.randomize(1, Stream());
   std::set<double> first_values;
   for (const auto& [name, x] : read(parameters)) {
@@ -168,10 +188,10 @@ TEST(Parameters, StartAsGpt2Does) {
 }
 
 TEST(Corpus, TrainingCoversItsPartAndNeverTheHeldOutOne) {
-  const Corpus corpus(counting_text(250), "text", {8, 5});
+  const Corpus corpus = Corpus::from_bytes(counting_text(250), "text", 5);
   std::set<int32_t> seen;
   for (int64_t step = 1; step <= 400; ++step) {
-    const train::Batch batch = corpus.training_batch(0, step);
+    const train::Batch batch = corpus.training_batch(0, step, 0, 8);
     for (size_t i = 0; i < batch.inputs.size(); ++i) {
       ASSERT_EQ(batch.targets[i], batch.inputs[i] + 1);
       seen.insert({batch.inputs[i], batch.targets[i]});
@@ -179,24 +199,24 @@ TEST(Corpus, TrainingCoversItsPartAndNeverTheHeldOutOne) {
   }
   EXPECT_EQ(seen.size(), 225);
   EXPECT_EQ(*seen.rbegin(), 224);
-  for (const int32_t token : corpus.held_out_batch(0).inputs) EXPECT_GE(token, 225);
+  for (const int32_t token : corpus.held_out_batch(0, 8).inputs) EXPECT_GE(token, 225);
 }
 
 TEST(Corpus, AFileIsReadAsBytesAndTheShortestOneWorks) {
   const ScratchFile file("bytes.bin", std::string("\0\r\n\xFF\x1A\x80", 6));
-  const Corpus corpus = Corpus::from_file(file.path(), {1, 2});
-  EXPECT_EQ(corpus.training_batch(0, 1).inputs, (std::vector<int32_t>{0, 13}));
-  EXPECT_EQ(corpus.held_out_batch(0).inputs, (std::vector<int32_t>{255, 26}));
-  EXPECT_EQ(corpus.held_out_batch(0).targets, (std::vector<int32_t>{26, 128}));
+  const Corpus corpus = Corpus::from_file(file.path(), 2);
+  EXPECT_EQ(corpus.training_batch(0, 1, 0, 1).inputs, (std::vector<int32_t>{0, 13}));
+  EXPECT_EQ(corpus.held_out_batch(0, 1).inputs, (std::vector<int32_t>{255, 26}));
+  EXPECT_EQ(corpus.held_out_batch(0, 1).targets, (std::vector<int32_t>{26, 128}));
 }
 
 TEST(Corpus, MissingEmptyAndShortFilesAreRefused) {
   const ScratchFile empty("empty.txt", "");
   const ScratchFile brief("brief.txt", std::string(129, 'a'));
-  EXPECT_REFUSED(Corpus::from_file(empty.path(), {1, 64}), "empty.txt", "is empty", "130 bytes");
-  EXPECT_REFUSED(Corpus::from_file(brief.path(), {1, 64}), "brief.txt", "129 bytes", "130 bytes");
-  EXPECT_REFUSED(Corpus::from_file(empty.path() + "x", {1, 64}), "empty.txtx", "No such file");
-  EXPECT_REFUSED(Corpus::from_file(empty.folder(), {1, 64}), "Is a directory");
+  EXPECT_REFUSED(Corpus::from_file(empty.path(), 64), "empty.txt", "is empty", "130 bytes");
+  EXPECT_REFUSED(Corpus::from_file(brief.path(), 64), "brief.txt", "129 bytes", "130 bytes");
+  EXPECT_REFUSED(Corpus::from_file(empty.path() + "x", 64), "empty.txtx", "No such file");
+  EXPECT_REFUSED(Corpus::from_file(empty.folder(), 64), "Is a directory");
 }
 
 TEST(Corpus, TheBuiltInTextIsFullyExpandedProse) {

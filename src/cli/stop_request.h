@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+#include <csignal>
+
+namespace narrowcast::cli {
+
+// While it lives, Ctrl-C and SIGTERM only ask the program to stop. Another one, a second or more
+// after the first, ends the process as usual.
+class StopRequest {
+ public:
+  StopRequest();
+  ~StopRequest();
+  StopRequest(const StopRequest&) = delete;
+  StopRequest& operator=(const StopRequest&) = delete;
+
+  static bool has_come();
+
+ private:
+  std::array<struct sigaction, 2> earlier_{};
+};
+
+}  // namespace narrowcast::cli

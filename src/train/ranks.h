@@ -1,0 +1,49 @@
+// What the processes of a data-parallel run share: weights, gradients, losses and kernels.
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <optional>
+
+#include "runtime/communicator.h"
+#include "tuning/agreement.h"
+#include "workers/world.h"
+
+namespace narrowcast::train {
+
+// Every rank makes the same calls in the same order. While the object lives, tuned ops on its
+// thread run the kernels that rank 0 picks.
+class Ranks {
+ public:
+  // Without a world there is one rank, and the calls do nothing.
+  Ranks(workers::World* world, Stream stream);
+  ~Ranks();
+  Ranks(const Ranks&) = delete;
+  Ranks& operator=(const Ranks&) = delete;
+
+  int rank() const { return world_ != nullptr ? world_->rank() : 0; }
+  int count() const { return world_ != nullptr ? world_->size() : 1; }
+
+  // Gives every rank the values of rank 0. The tensor has one axis, and is fp32.
+  void share(const Tensor& values) const;
+  int64_t share(int64_t value) const;
+  double sum(double value) const;
+
+  // The sum starts when the stream's present work is done, and goes on beside its later work.
+  void start_sum(const Tensor& values);
+  void finish_sums();
+
+ private:
+  nc_group host_group();
+  void keep_sums_moving();
+  void stop_moving_sums();
+
+  workers::World* world_;
+  Stream stream_;
+  std::atomic<bool> is_moving_ = false;
+  std::future<void> mover_;
+  std::optional<runtime::Communicator> communicator_;
+  std::optional<tuning::Agreement> agreement_;
+};
+
+}  // namespace narrowcast::train
