@@ -36,11 +36,13 @@ lint-cpp:
 	scripts/lint
 
 # Those variables would override the kernels that OpenBLAS picks for this processor.
-bench:
+bench: python
 	@$(INSTALL_PACKAGES) build bench
 	$(CONFIGURE) -DNARROWCAST_BENCHMARKS=ON
-	cmake --build --preset release --target narrowcast_bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE build/bin/narrowcast_bench
+	cmake --build --preset release --target narrowcast_program bench/all
+	$(PIP) install --target build/peers --upgrade --no-deps qtorch torchao
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PYTHONPATH=$(CURDIR)/build/peers \
+	  TORCH_EXTENSIONS_DIR=$(CURDIR)/build/peers $(VENV_PYTHON) bench/performance.py build $(BENCH)
 
 clean:
 	rm -rf build

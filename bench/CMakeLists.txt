@@ -1,8 +1,10 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
 
-add_executable(narrowcast_bench compare.cc)
-target_link_libraries(narrowcast_bench PRIVATE nc_ops OpenMP::OpenMP_CXX PkgConfig::openblas)
+add_library(bench_limits MODULE limits.cc)
+target_include_directories(bench_limits PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(bench_limits PRIVATE nc_cpu)
+set_target_properties(bench_limits PROPERTIES PREFIX "")
 
 add_executable(narrowcast_bench_tuning tuning.cc)
 target_link_libraries(narrowcast_bench_tuning PRIVATE nc_ops OpenMP::OpenMP_CXX)

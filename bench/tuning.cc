@@ -132,7 +132,7 @@ std::vector<double> time_afresh(Layer& layer, const std::vector<KernelPointer>& 
 
 void compare_choices(const Tensor& pool, size_t step) {
   const runtime::Providers providers = runtime::providers_of(Device());
-  fmt::print("\nThe tuned choice's time over that of each other; under 1 is faster.\n\n");
+  fmt::print("The tuned choice's time over that of each other; under 1 is faster.\n\n");
   fmt::print("| Layer | M x N x K | Format | Choice | Time, us | Exhaustive |");
   std::string rule = "|---|---|---|---|---|---|---|---|";
   for (const nc_provider* provider : providers) {

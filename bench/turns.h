@@ -2,7 +2,6 @@
 #pragma once
 
 #include <fmt/format.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <chrono>
@@ -68,10 +67,6 @@ inline int run_benchmark(const char* name, const Work& work) {
     fresh.store = folder + "/store.sqlite";
     fresh.log = settings().log;
     configure(fresh);
-    fmt::print("{}, {} threads\n", runtime::state_of(Device()).info.model, omp_get_max_threads());
-    for (const nc_provider* provider : runtime::providers_of(Device())) {
-      fmt::print("{} {}\n", provider->name, provider->version);
-    }
     work();
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s: %s\n", name, error.what());
