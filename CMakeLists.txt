@@ -31,7 +31,7 @@ narrowcast_layer(src/formats)
 narrowcast_layer(backends/cpu PUBLIC nc_formats hwy::hwy OpenMP::OpenMP_CXX)
 narrowcast_layer(src/runtime PUBLIC nc_formats fmt::fmt PRIVATE nc_cpu ${CMAKE_DL_LIBS})
 narrowcast_layer(src/tuning PUBLIC nc_runtime PRIVATE SQLite::SQLite3)
-narrowcast_layer(src/ops PUBLIC nc_tuning)
+narrowcast_layer(src/ops PUBLIC nc_tuning OpenMP::OpenMP_CXX)
 narrowcast_layer(src/workers PUBLIC nc_ops PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 narrowcast_layer(src/train PUBLIC nc_workers PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
   yaml-cpp)
@@ -42,6 +42,8 @@ narrowcast_layer(src/cli PUBLIC nc_train nc_workers nlohmann_json::nlohmann_json
 # instruction, and the AVX-512 variants add nothing that these kernels use.
 target_compile_definitions(nc_cpu PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+# Changes no result, and lets the references round without calls or branches.
+target_compile_options(nc_ops PRIVATE -fno-trapping-math)
 target_compile_definitions(nc_runtime PRIVATE NARROWCAST_LIBDIR="${CMAKE_INSTALL_LIBDIR}")
 
 add_executable(narrowcast_program src/cli/main.cc)

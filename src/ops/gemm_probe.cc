@@ -34,7 +34,11 @@ struct Range {
 
   void include(double x) {
     largest = std::max(largest, std::abs(x));
-    quantum = std::min(quantum, last_bit_of(x == 0 ? kFloatSafe : x));
+    // A quick test: adding and removing this leaves multiples of the quantum as they are.
+    const double magic = 0x1.8p52 * quantum;
+    if (x + magic - magic != x || largest > 0x1p50 * quantum) {
+      quantum = std::min(quantum, last_bit_of(x == 0 ? kFloatSafe : x));
+    }
   }
 };
 
@@ -114,8 +118,7 @@ SumProbe::SumProbe(const nc_problem& problem, const ProbeOutput& output, const S
   Range range_a;
   Range range_b;
   std::vector<double> weighted_b(b.batches() * b.depth());
-  b.for_each([&](int64_t batch, int64_t n, int64_t k) {
-    const double value = b.at(batch, n, k);
+  b.for_each([&](int64_t batch, int64_t n, int64_t k, double value) {
     range_b.include(value);
     weighted_b[batch * b.depth() + k] += value * weights_[n];
   });
@@ -127,8 +130,7 @@ SumProbe::SumProbe(const nc_problem& problem, const ProbeOutput& output, const S
   const int64_t batches = output.layout().shape[0];
   rows_.resize(batches * a.lines());
   std::vector<Terms> terms(rows_.size());
-  a.for_each([&](int64_t own_batch, int64_t m, int64_t k) {
-    const double value = a.at(own_batch, m, k);
+  a.for_each([&](int64_t own_batch, int64_t m, int64_t k, double value) {
     range_a.include(value);
     const int64_t first = groups.splits_k() ? groups.batch_of_k(k) : own_batch;
     const int64_t end = groups.splits_k() ? first + 1 : batches;
@@ -208,8 +210,7 @@ ProductProbe::ProductProbe(const nc_problem& problem, int random_side, const Pro
       has_rounded_scales_(formats::is_applied_in_fp32(*inputs_.params.a.format) ||
                           formats::is_applied_in_fp32(*inputs_.params.b.format)) {
   double largest_line = 0;
-  one_hot().for_each([&](int64_t batch, int64_t index, int64_t k) {
-    const double value = one_hot().at(batch, index, k);
+  one_hot().for_each([&](int64_t batch, int64_t index, int64_t k, double value) {
     if (value == 0) return;
     Line& line = lines_[batch * one_hot().lines() + index];
     line.others += std::min(std::abs(value), std::abs(line.value));
@@ -217,8 +218,8 @@ ProductProbe::ProductProbe(const nc_problem& problem, int random_side, const Pro
     largest_line = std::max(largest_line, std::abs(line.value) + line.others);
   });
   double largest = 0;
-  random().for_each([&](int64_t batch, int64_t index, int64_t k) {
-    largest = std::max(largest, std::abs(random().at(batch, index, k)));
+  random().for_each([&](int64_t, int64_t, int64_t, double value) {
+    if (std::abs(value) > largest) largest = std::abs(value);
   });
   largest_random_ = largest;
   may_overflow_ = largest_line * largest >= kFloatSafe;

@@ -9,6 +9,8 @@
 #include "formats/scaling.h"
 #include "formats/storage.h"
 #include "ops/cast_reference.h"
+#include "ops/host_threads.h"
+#include "runtime/memory.h"
 
 namespace narrowcast::ops {
 namespace {
@@ -101,13 +103,13 @@ ProbeOperand::ProbeOperand(const GemmSide& side, const Pattern& pattern, const P
   }
   rounded_ = parts_[0].on_host();
   if (!rounding_is_identity(side)) {
-    rounded_values_.resize(formats::element_count(layout));
     const int inner = is_inner(layout, 2) ? 2 : 1;
-    rounded_.data = rounded_values_.data();
     rounded_.dtype = NC_F32;
     rounded_.strides[inner] = 1;
     rounded_.strides[3 - inner] = layout.shape[inner];
     rounded_.strides[0] = layout.shape[1] * layout.shape[2];
+    rounded_values_ = {rounded_, 32, 0, Stream()};
+    rounded_ = rounded_values_.on_host();
   }
 
   generate(side, pattern, is_encoded ? rounded_ : parts_[0].on_host());
@@ -135,12 +137,19 @@ void ProbeOperand::write(const nc_tensor& target, const ValueAt& value_at) const
       formats::output_range(saturates ? formats::unscaled(type) : *cast_.format, type);
   const bool is_narrow = type.bits < 32;
   const bool has_sign = !formats::has_flag(cast_.format->element, NC_EXPONENT_ONLY);
-  for_each([&](int64_t batch, int64_t line, int64_t k) {
-    const double made = value_at(batch * lines() + line, k);
-    const double value = std::clamp(has_sign ? made : std::abs(made), range.lowest, range.highest);
-    formats::store_wide(target.data, target.dtype, offset_in(target, batch, line, k),
-                        is_narrow ? formats::to_output(range, value) : value);
-  });
+  const auto write_rows = [&](int64_t row, int64_t end) {
+    walk(target, row, end,
+         [=, height = lines(), data = target.data, dtype = target.dtype, lowest = range.lowest,
+          highest = range.highest, &range](int64_t batch, int64_t line, int64_t k, int64_t offset) {
+           const double made = value_at(batch * height + line, k);
+           const double value = std::clamp(has_sign ? made : std::abs(made), lowest, highest);
+           formats::store_wide(data, dtype, offset,
+                               is_narrow ? formats::to_output(range, value) : value);
+         });
+  };
+  const runtime::Reach reach = runtime::reach_of(target);
+  if (reach.end - reach.begin < formats::element_count(target)) return write_rows(0, row_count());
+  share_on_host(row_count(), row_length(), write_rows);
 }
 
 void ProbeOperand::generate(const GemmSide& side, const Pattern& pattern,
@@ -151,17 +160,18 @@ void ProbeOperand::generate(const GemmSide& side, const Pattern& pattern,
   };
   if (pattern.kind == Pattern::few_bits) {
     const auto threshold = static_cast<uint64_t>(pattern.density * 0x1p32);
-    write(target, [&](int64_t line, int64_t k) {
+    write(target, [=, spread = pattern.spread](int64_t line, int64_t k) {
       const uint64_t bits = noise(line, k);
       // Half stay whole, since a narrow format flushes the small ones.
-      const uint64_t halvings = (bits >> 1 & 1) * ((bits >> 2 & 0xFF) * (pattern.spread + 1) >> 8);
+      const uint64_t halvings = (bits >> 1 & 1) * ((bits >> 2 & 0xFF) * (spread + 1) >> 8);
       const double is_kept = bits >> 32 < threshold ? 1 : 0;
       return with_sign(is_kept * unit * power_of_two(-static_cast<int>(halvings)), bits);
     });
   } else if (pattern.kind == Pattern::random) {
-    write(target, [&](int64_t line, int64_t k) {
+    write(target, [=](int64_t line, int64_t k) {
       // Most blocks lie near the unit; some reach an 8-bit float's subnormals or its maximum.
-      constexpr std::array kExponents = {0, 0, 0, 0, 1, 1, -1, 2, -2, 3, -3, 4, -5, 6, -7, 9};
+      static constexpr std::array kExponents = {0,  0, 0,  0, 1,  1, -1, 2,
+                                                -2, 3, -3, 4, -5, 6, -7, 9};
       const int block = kExponents.at(noise(~line, k / kMagnitudeBlock) % kExponents.size());
       const uint64_t bits = noise(line, k);
       const double significand =

@@ -65,19 +65,13 @@ class ProbeOperand {
   double at(int64_t batch, int64_t line, int64_t k) const {
     return static_cast<const float*>(rounded_.data)[offset_in(rounded_, batch, line, k)];
   }
-  // Calls `body(batch, line, k)` for every element, in the order of memory.
+  // Calls `body(batch, line, k, rounded value)` for every element, in the order of memory.
   template <class Body>
   void for_each(const Body& body) const {
-    const bool k_is_inner = is_inner(rounded_, cast_.axis);
-    const int64_t inner_count = k_is_inner ? depth() : lines();
-    const int64_t outer_count = k_is_inner ? lines() : depth();
-    for (int64_t batch = 0; batch < batches(); ++batch) {
-      for (int64_t outer = 0; outer < outer_count; ++outer) {
-        for (int64_t inner = 0; inner < inner_count; ++inner) {
-          body(batch, k_is_inner ? outer : inner, k_is_inner ? inner : outer);
-        }
-      }
-    }
+    const auto* values = static_cast<const float*>(rounded_.data);
+    walk(rounded_, 0, row_count(), [&](int64_t batch, int64_t line, int64_t k, int64_t offset) {
+      body(batch, line, k, double{values[offset]});
+    });
   }
 
  private:
@@ -89,6 +83,30 @@ class ProbeOperand {
     return batch * tensor.strides[0] + line * tensor.strides[line_axis()] +
            k * tensor.strides[cast_.axis];
   }
+  // Rows run along the axis that is dense in memory.
+  int64_t row_length() const { return is_inner(rounded_, cast_.axis) ? depth() : lines(); }
+  int64_t row_count() const {
+    return batches() * (is_inner(rounded_, cast_.axis) ? lines() : depth());
+  }
+  // Calls `body(batch, line, k, offset in tensor)` for those rows' elements.
+  template <class Body>
+  void walk(const nc_tensor& tensor, int64_t row, int64_t end, const Body& body) const {
+    const bool k_is_inner = is_inner(rounded_, cast_.axis);
+    const int64_t length = row_length();
+    const int64_t per_batch = row_count() / batches();
+    const int64_t step = tensor.strides[k_is_inner ? cast_.axis : line_axis()];
+    for (; row < end; ++row) {
+      const int64_t batch = row / per_batch;
+      const int64_t outer = row % per_batch;
+      if (k_is_inner) {
+        const int64_t first = offset_in(tensor, batch, outer, 0);
+        for (int64_t k = 0; k < length; ++k) body(batch, outer, k, first + k * step);
+      } else {
+        const int64_t first = offset_in(tensor, batch, 0, outer);
+        for (int64_t i = 0; i < length; ++i) body(batch, i, outer, first + i * step);
+      }
+    }
+  }
   void generate(const GemmSide& side, const Pattern& pattern, const nc_tensor& target) const;
   template <class ValueAt>
   void write(const nc_tensor& target, const ValueAt& value_at) const;
@@ -96,7 +114,7 @@ class ProbeOperand {
   int first_;
   nc_cast cast_;
   std::array<tuning::Scratch, 3> parts_;
-  std::vector<float> rounded_values_;  // unused where rounding changes nothing
+  tuning::Scratch rounded_values_;  // unused where rounding changes nothing
   nc_tensor rounded_{};
 };
 

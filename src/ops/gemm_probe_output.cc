@@ -37,7 +37,7 @@ nc_tensor separate_c(const nc_problem& problem) {
 
 template <class ValueAt>
 void ProbeOutput::fill(const nc_tensor& tensor, const ValueAt& value_at) const {
-  for_each_segment([&](const Segment& segment) {
+  for_each_segment(0, row_count(), [&](const Segment& segment) {
     for (int64_t i = 0; i < segment.length; ++i) {
       const int64_t offset = offset_of(tensor, segment, i);
       formats::store_wide(tensor.data, tensor.dtype, offset, value_at(offset));
@@ -76,6 +76,16 @@ void ProbeOutput::place_in(GemmTensors& tensors) const {
 }
 
 void ProbeOutput::reset() {
+  if (is_dense() && !c_is_d_) {
+    const std::span<uint8_t> front = d_.front_guard();
+    std::ranges::fill(front, kSentinel);
+    std::ranges::fill(d_.back_guard(), kSentinel);
+    share_on_host(std::ssize(d_.bytes()) - std::ssize(front) - std::ssize(d_.back_guard()), 1,
+                  [&](int64_t begin, int64_t end) {
+                    std::fill_n(front.data() + front.size() + begin, end - begin, kNanByte);
+                  });
+    return d_.upload();
+  }
   std::ranges::fill(d_.bytes(), kSentinel);
   if (c_is_d_) {
     fill(layout(), addend_at);
@@ -87,27 +97,36 @@ void ProbeOutput::reset() {
 
 void ProbeOutput::load(Segment& segment) const {
   const nc_tensor& d = layout();
-  for (int64_t i = 0; i < segment.length; ++i) {
-    segment.d[i] = formats::load_wide(d.data, d.dtype, offset_of(d, segment, i));
+  const int64_t first = offset_of(d, segment, 0);
+  if (d.dtype == NC_F32 && d.strides[2] == 1) {
+    std::copy_n(static_cast<const float*>(d.data) + first, segment.length, segment.d.begin());
+  } else {
+    for (int64_t i = 0; i < segment.length; ++i) {
+      segment.d[i] = formats::load_wide(d.data, d.dtype, first + i * d.strides[2]);
+    }
   }
   if (const nc_tensor& c = c_is_d_ ? d : c_.on_host(); c.dtype != NC_ABSENT) {
     for (int64_t i = 0; i < segment.length; ++i) segment.c[i] = addend_at(offset_of(c, segment, i));
   }
-  if (bias_.on_host().dtype != NC_ABSENT && segment.row == 0) {
+  if (bias_.on_host().dtype != NC_ABSENT && segment.starts_band) {
     for (int64_t i = 0; i < segment.length; ++i) {
       segment.bias[i] = addend_at(~(segment.first_column + i));
     }
   }
 }
 
-bool ProbeOutput::has_stray_writes() {
+bool ProbeOutput::is_dense() const {
   const runtime::Reach reach = runtime::reach_of(layout());
-  if (reach.end - reach.begin == formats::element_count(layout())) {
+  return reach.end - reach.begin == formats::element_count(layout());
+}
+
+bool ProbeOutput::has_stray_writes() {
+  if (is_dense()) {
     return !is_all_sentinel(d_.front_guard()) || !is_all_sentinel(d_.back_guard());
   }
   auto* const origin = static_cast<uint8_t*>(layout().data);
   const int width = formats::bytes_of(layout().dtype);
-  for_each_segment([&](const Segment& segment) {
+  for_each_segment(0, row_count(), [&](const Segment& segment) {
     for (int64_t i = 0; i < segment.length; ++i) {
       std::fill_n(origin + offset_of(layout(), segment, i) * width, width, kSentinel);
     }

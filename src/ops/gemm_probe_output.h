@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 
 #include "formats/rounding.h"
 #include "ops/gemm_key.h"
+#include "ops/host_threads.h"
 #include "tuning/scratch.h"
 
 namespace narrowcast::ops {
@@ -20,6 +22,7 @@ struct Segment {
   int64_t row;
   int64_t first_column;
   int64_t length;
+  bool starts_band;
   std::array<double, kLongest> d;
   std::array<double, kLongest> c;     // as it was before the run; zeros if there is none
   std::array<double, kLongest> bias;  // likewise
@@ -48,27 +51,31 @@ class ProbeOutput {
   void reset();
   // After it, in this order.
   void fetch() const { d_.download(); }
-  // Stops at the first fault that `inspect(segment)` returns.
+  // Returns the topmost fault that `inspect(segment)` finds. Rows are inspected on threads.
   template <class Inspect>
   std::optional<std::string> read(const Inspect& inspect) const;
   bool has_stray_writes();
 
  private:
-  // In bands of columns, which keeps the cache warm in every layout.
+  // Of rows that are counted through the batch. In bands of columns, which keeps the cache warm in
+  // every layout.
   template <class Body>
-  void for_each_segment(const Body& body) const {
+  void for_each_segment(int64_t first, int64_t end, const Body& body) const {
     const auto& shape = layout().shape;
     Segment segment{};
-    for (segment.batch = 0; segment.batch < shape[0]; ++segment.batch) {
-      for (int64_t column = 0; column < shape[2]; column += Segment::kLongest) {
-        segment.first_column = column;
-        segment.length = std::min(Segment::kLongest, shape[2] - column);
-        for (segment.row = 0; segment.row < shape[1]; ++segment.row) {
-          if (!body(segment)) return;
-        }
+    for (int64_t column = 0; column < shape[2]; column += Segment::kLongest) {
+      segment.first_column = column;
+      segment.length = std::min(Segment::kLongest, shape[2] - column);
+      for (int64_t row = first; row < end; ++row) {
+        segment.batch = row / shape[1];
+        segment.row = row % shape[1];
+        segment.starts_band = row == first;
+        if (!body(segment)) return;
       }
     }
   }
+  int64_t row_count() const { return layout().shape[0] * layout().shape[1]; }
+  bool is_dense() const;
   void load(Segment& segment) const;
   template <class ValueAt>
   void fill(const nc_tensor& tensor, const ValueAt& value_at) const;
@@ -82,12 +89,22 @@ class ProbeOutput {
 
 template <class Inspect>
 std::optional<std::string> ProbeOutput::read(const Inspect& inspect) const {
+  std::mutex lock;
   std::optional<std::string> fault;
-  for_each_segment([&](Segment& segment) {
-    load(segment);
-    fault = inspect(segment);
-    return !fault;
-  });
+  int64_t faulty_range = row_count();
+  // At least 16 rows at a time, or a column-major D would be read a float to a cache line.
+  share_on_host(row_count(), std::min<int64_t>(layout().shape[2], 4096),
+                [&](int64_t first, int64_t end) {
+                  for_each_segment(first, end, [&](Segment& segment) {
+                    load(segment);
+                    std::optional<std::string> found = inspect(segment);
+                    if (!found) return true;
+                    const std::lock_guard guard(lock);
+                    if (first < faulty_range) fault = std::move(found);
+                    faulty_range = std::min(faulty_range, first);
+                    return false;
+                  });
+                });
   return fault;
 }
 

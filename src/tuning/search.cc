@@ -17,6 +17,11 @@ constexpr double kShortestSample = 50e-6;
 constexpr double kMostRepeats = 64;
 // A first run counts as a sample if it is so long that starting cold hardly shows.
 constexpr double kLongestWarmUp = 20e-3;
+// So it does from this long a leader on, once its provider has had runs in which to compile code.
+constexpr double kLongestWarmUpOfLater = 1.5e-3;
+constexpr int kColdKernelsOfProvider = 2;
+// Each round, only the fastest third go on, but never fewer than these.
+constexpr size_t kFewestFinalists = 3;
 constexpr double kLeastGain = 0.02;
 // Fewer samples than this say little about the noise.
 constexpr size_t kSamplesForNoise = 3;
@@ -54,6 +59,7 @@ class Race {
 
   Outcome run() {
     Runner& fallback = find_default();
+    default_ = &fallback;
     const runtime::Event start(stream_);
     const double budget =
         std::min(effort_.most_seconds, std::max(effort_.seconds, effort_.runs * fallback.usual()));
@@ -109,6 +115,17 @@ class Race {
     return runtime::Event(stream_).seconds_since(start) / runner.repeats;
   }
 
+  bool needs_warm_up(const Runner& runner, double first) const {
+    if (first >= kLongestWarmUp) return false;
+    int of_its_provider = 0;
+    for (const Runner& other : runners_) {
+      if (!other.is_timed()) continue;
+      if (other.usual() < kLongestWarmUpOfLater) return true;
+      of_its_provider += other.candidate.provider == runner.candidate.provider ? 1 : 0;
+    }
+    return effort_.exhaustive || of_its_provider < kColdKernelsOfProvider;
+  }
+
   void take_turn(Runner& runner, bool verify_first) {
     double first = std::numeric_limits<double>::infinity();
     if (runner.result.status == Status::untried) {
@@ -120,7 +137,7 @@ class Race {
       if (!runner.kernel) return;
 
       first = measure(runner);
-      if (first >= kLongestWarmUp) return runner.samples.push_back(first);
+      if (!needs_warm_up(runner, first)) return runner.samples.push_back(first);
       runner.repeats = static_cast<int>(
           std::clamp(std::ceil(kShortestSample / std::max(first, 1e-9)), 1.0, kMostRepeats));
     }
@@ -176,9 +193,20 @@ class Race {
   }
 
   void drop_losers(double factor) {
-    const double limit = factor * leader().usual();
+    const Runner& best = leader();
+    std::vector<double> times;
+    for (const Runner& runner : runners_) {
+      if (runner.is_timed() && !runner.dropped) times.push_back(runner.samples.front());
+    }
+    std::ranges::sort(times);
+    const size_t finalists = std::max(kFewestFinalists, times.size() / 3);
+    const double last = finalists < times.size() ? times[finalists - 1] : factor * best.usual();
     for (Runner& runner : runners_) {
-      if (runner.is_timed()) runner.dropped = runner.samples.front() > limit;
+      if (!runner.is_timed()) continue;
+      // The default stays for as long as it is close, since a gain is measured against it.
+      const bool is_spared = &runner == &best || &runner == default_;
+      const double time = runner.samples.front();
+      runner.dropped = time > factor * best.usual() || (time > last && !is_spared);
     }
   }
 
@@ -212,6 +240,7 @@ class Race {
   const Stream& stream_;
   const Effort& effort_;
   std::vector<Runner> runners_;
+  const Runner* default_ = nullptr;
   bool cut_short_ = false;
   bool lacked_memory_ = false;
 };

@@ -64,6 +64,16 @@ TEST_F(Search, ClearLosersDropOutEarly) {
   EXPECT_EQ(runs_of("close"), 6);
 }
 
+TEST_F(Search, OnlyTheFastestOfACloseFieldGoOn) {
+  mock().own.kernels = {{"default", 2.08e-3}};
+  for (int i = 0; i < 17; ++i)
+    mock().own.kernels.push_back({std::to_string(i), 2.07e-3 - i * 5e-6});
+  EXPECT_EQ(Problem{}.run(), "mock/16");
+  EXPECT_EQ(runs_of("1"), 1);   // too long to need a warm-up, and not among the best six
+  EXPECT_EQ(runs_of("11"), 2);  // not among the best three
+  EXPECT_EQ(runs_of("15"), 5);
+}
+
 TEST_F(Search, AFastImpostorKnocksNobodyOut) {
   mock().own.kernels = {{"default", 4e-3}, {"impostor", 1e-4, Method::tf32_a}, {"good", 3e-3}};
   EXPECT_EQ(Problem{}.run(), "mock/good");
