@@ -21,7 +21,8 @@ namespace {
 using Floats = Vec<float>;
 
 constexpr int64_t kBlock = 32;  // tokens
-constexpr int64_t kTileRows = 4;
+// Half of the vector registers hold sums.
+constexpr int64_t kTileRows = kLanes<float> == 16 ? 8 : 4;
 constexpr int64_t kTileVectors = 2;
 constexpr int64_t kTileCols = kTileVectors * kLanes<float>;
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
@@ -77,15 +78,26 @@ HWY_INLINE void scale_row(const float* from, int64_t count, float factor, float*
   });
 }
 
+// A head's rows are short and pages apart, so the processor does not foresee them.
+HWY_INLINE void prefetch_row(const float* row, int64_t count, int64_t stride) {
+  constexpr int64_t kRowsAhead = 16;
+  constexpr int64_t kLineFloats = 16;
+  for (int64_t i = 0; i < count; i += kLineFloats) {
+    prefetch(row + i, kRowsAhead * stride * sizeof(float));
+  }
+}
+
 void pack(ConstRows source, float factor, Rows panel) {
   if (source.rows < panel.rows || source.cols < panel.cols) clear(panel);
   for (int64_t r = 0; r < source.rows; ++r) {
+    prefetch_row(source.row(r), source.cols, source.stride);
     scale_row(source.row(r), source.cols, factor, panel.row(r));
   }
 }
 
 void unpack(Rows panel, float factor, Rows target) {
   for (int64_t r = 0; r < target.rows; ++r) {
+    prefetch_row(target.row(r), target.cols, target.stride);
     scale_row(panel.row(r), target.cols, factor, target.row(r));
   }
 }
@@ -114,21 +126,21 @@ HWY_INLINE void multiply(Left a, Rows b, int64_t depth, Rows c) {
       const auto address = [&](int64_t i) NC_INLINE_LAMBDA {
         return c.row(row + i / kTileVectors) + col + i % kTileVectors * kLanes<float>;
       };
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int64_t i = 0; i < kTileRows * kTileVectors; ++i) {
         sums[i] = kInto == Into::add ? load(address(i)) : all(0.0F);
       }
       const float* left = a.data + row * a.row_step;
       const float* right = b.data + col;
       for (int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int64_t i = 0; i < kTileRows * kTileVectors; ++i) {
           sums[i] =
               hn::MulAdd(all(left[i / kTileVectors * a.row_step + k * a.depth_step]),
                          load(right + k * b.stride + i % kTileVectors * kLanes<float>), sums[i]);
         }
       }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int64_t i = 0; i < kTileRows * kTileVectors; ++i) store(sums[i], address(i));
     }
   }
@@ -206,6 +218,7 @@ void forward(const Head<const float>& x, Rows y, float* log_sums, Scratch<float>
     }
     const Rows out = block_at(y, first);
     for (int64_t r = 0; r < out.rows; ++r) {
+      prefetch_row(out.row(r), depth, out.stride);
       scale_row(mix.row(r), depth, 1 / softmax.total[r], out.row(r));
       log_sums[first + r] = softmax.largest[r] + std::log(softmax.total[r]);
     }
@@ -219,6 +232,7 @@ struct SoftmaxGradient {
     log_sums.fill(std::numeric_limits<float>::infinity());
     std::copy_n(saved_log_sums, y.rows, log_sums.begin());
     for (int64_t r = 0; r < y.rows; ++r) {
+      prefetch_row(y.row(r), y.cols, y.stride);
       Floats sum = all(0.0F);
       for_each_vector<float>(y.cols, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
         sum = hn::MulAdd(io.load(dy.row(r) + i), io.load(y.row(r) + i), sum);

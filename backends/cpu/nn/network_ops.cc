@@ -261,14 +261,14 @@ void swiglu_backward(const nc_problem& p) {
 
 void gelu(const nc_problem& p) {
   const RowKernels& kernels = row_kernels();
-  parallel_for(p.parallelism, count_of(p, 0), kCostlyGrain, [&](int64_t begin, int64_t end) {
+  parallel_for(p.parallelism, count_of(p, 0), kGrain, [&](int64_t begin, int64_t end) {
     kernels.gelu(floats(p, 0) + begin, end - begin, floats(p, 1) + begin);
   });
 }
 
 void gelu_backward(const nc_problem& p) {
   const RowKernels& kernels = row_kernels();
-  parallel_for(p.parallelism, count_of(p, 0), kCostlyGrain, [&](int64_t begin, int64_t end) {
+  parallel_for(p.parallelism, count_of(p, 0), kGrain, [&](int64_t begin, int64_t end) {
     kernels.gelu_backward(floats(p, 0) + begin, floats(p, 1) + begin, end - begin,
                           floats(p, 2) + begin);
   });
@@ -333,7 +333,9 @@ void cross_entropy(const nc_problem& p) {
   const auto targets = token_ids(p, 1, logits.cols);
   const bool has_gradient = is_present(p, 3);
   const float scale = params_of<nc_loss_params>(p).gradient_scale;
-  const int64_t grain = kCostlyGrain / logits.cols;
+  // Each row fetches the next one while it computes.
+  const int64_t grain =
+      std::max(kCostlyGrain / logits.cols, std::min<int64_t>(logits.rows / 64, 8));
   parallel_for(p.parallelism, logits.rows, grain, [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       floats(p, 2)[r] = kernels.cross_entropy(logits.row(r), logits.cols, targets[r], scale,
@@ -364,7 +366,7 @@ void adamw(const nc_problem& p) {
       .keep = 1 - params.learning_rate * params.weight_decay,
       .step_size = static_cast<float>(params.learning_rate / correction(params.beta1)),
       .deviation_scale = static_cast<float>(1 / std::sqrt(correction(params.beta2)))};
-  parallel_for(p.parallelism, count_of(p, 0), kCostlyGrain, [&](int64_t begin, int64_t end) {
+  parallel_for(p.parallelism, count_of(p, 0), kGrain, [&](int64_t begin, int64_t end) {
     kernels.adamw(factors, floats(p, 0) + begin, end - begin, floats(p, 2) + begin,
                   floats(p, 3) + begin, floats(p, 4) + begin);
   });

@@ -17,6 +17,9 @@ namespace {
 
 using Floats = Vec<float>;
 
+// In loops with much arithmetic, the processor does not run far enough ahead to hide the memory.
+constexpr uintptr_t kBytesAhead = 4096;
+
 void hadamard(ConstRows x, uint32_t signs, Rows y) {
   std::array<float, kHadamardGroup> factors;
   for (int r = 0; r < kHadamardGroup; ++r) factors[r] = (signs >> r & 1) != 0 ? -1 : 1;
@@ -245,6 +248,8 @@ struct Gate {
 
 void gelu(const float* x, int64_t count, float* y) {
   for_each_vector<float>(count, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+    prefetch(x + i, kBytesAhead);
+    prefetch(y + i, kBytesAhead);
     const Floats in = io.load(x + i);
     io.store(hn::Mul(in, Gate(in).value), y + i);
   });
@@ -252,6 +257,8 @@ void gelu(const float* x, int64_t count, float* y) {
 
 void gelu_backward(const float* dy, const float* x, int64_t count, float* dx) {
   for_each_vector<float>(count, [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+    prefetch(x + i, kBytesAhead);
+    prefetch(dy + i, kBytesAhead);
     const Floats in = io.load(x + i);
     const Gate gate(in);
     io.store(hn::Mul(io.load(dy + i), hn::MulAdd(in, gate.slope, gate.value)), dx + i);
@@ -273,6 +280,7 @@ float cross_entropy(const float* logits, int64_t count, int64_t target, float gr
   for (int64_t first = 0; first < count; first += kRun) {
     Floats sum = all(0.0F);
     const auto add_terms = [&](int64_t i, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+      prefetch(logits + first + i, count * sizeof(float));  // the next row
       const Floats term = exp_term(hn::Sub(io.load(logits + first + i, kNone), largest));
       sum = hn::Add(sum, term);
       if (dlogits != nullptr) io.store(term, dlogits + first + i);
