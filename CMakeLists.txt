@@ -33,11 +33,14 @@ narrowcast_layer(src/runtime PUBLIC nc_formats fmt::fmt PRIVATE nc_cpu ${CMAKE_D
 narrowcast_layer(src/tuning PUBLIC nc_runtime PRIVATE SQLite::SQLite3)
 narrowcast_layer(src/ops PUBLIC nc_tuning OpenMP::OpenMP_CXX)
 narrowcast_layer(src/workers PUBLIC nc_ops PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+narrowcast_layer(src/workloads PUBLIC nc_ops PRIVATE yaml-cpp)
 narrowcast_layer(src/train PUBLIC nc_workers PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
   yaml-cpp)
-narrowcast_layer(src/cli PUBLIC nc_train nc_workers nlohmann_json::nlohmann_json
+narrowcast_layer(src/cli PUBLIC nc_train nc_workers nc_workloads nlohmann_json::nlohmann_json
   PRIVATE CLI11::CLI11)
 
+# No time is spent in this layer, and it compiles twice as fast so.
+target_compile_options(nc_workers PRIVATE $<$<CONFIG:Release>:-O1>)
 # Vectors of scalable width cannot live in arrays, so Arm uses NEON. SSSE3 has no rounding
 # instruction, and the AVX-512 variants add nothing that these kernels use.
 target_compile_definitions(nc_cpu PUBLIC

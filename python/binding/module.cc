@@ -1,5 +1,6 @@
 // narrowcast._core: the ops on DLPack tensors. The Python package allocates every output, and
 // python/narrowcast/_core.pyi describes what is bound here.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -10,6 +11,7 @@
 #include "cli/run.h"
 #include "formats/catalog.h"
 #include "narrowcast/ops.h"
+#include "narrowcast/pin.h"
 #include "ops/network.h"
 #include "train/recipe.h"
 #include "tuning.h"
@@ -177,12 +179,24 @@ auto recipe_parts(std::string_view source) {
 }
 
 // Paths need not be UTF-8, so the arguments come as bytes.
-int run_command(const std::vector<nb::bytes>& arguments) {
+std::vector<std::string> words_of(const std::vector<nb::bytes>& arguments) {
   std::vector<std::string> words;
   words.reserve(arguments.size());
   for (const nb::bytes& word : arguments) words.emplace_back(word.c_str(), word.size());
+  return words;
+}
+
+int run_command(const std::vector<nb::bytes>& arguments, const std::vector<nb::bytes>& program) {
+  const auto words = words_of(arguments);
+  const auto start = words_of(program);
   const nb::gil_scoped_release release;
-  return cli::run(words);
+  return cli::run(words, start);
+}
+
+auto pin_process(std::optional<int> worker, std::optional<int> workers, const std::string& vendor,
+                 std::optional<int> device_count) {
+  const Pinning pinning = pin({worker, workers, vendor, device_count});
+  return std::tuple(pinning.device, pinning.env, pinning.warnings);
 }
 
 }  // namespace
@@ -198,7 +212,9 @@ NB_MODULE(_core, module) {
   bind_ops(module);
   bind_tuning(module);
   module.def("load_recipe", &recipe_parts, "source"_a, WithoutGil());
-  module.def("run_command", &run_command, "arguments"_a);
+  module.def("run_command", &run_command, "arguments"_a, "program"_a);
+  module.def("pin", &pin_process, "worker"_a.none(), "workers"_a.none(), "vendor"_a,
+             "device_count"_a.none());
 }
 
 }  // namespace narrowcast::python

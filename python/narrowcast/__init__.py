@@ -7,6 +7,7 @@ from narrowcast._core import __version__
 from narrowcast._encoded import Encoded
 from narrowcast._grouped import grouped_matmul
 from narrowcast._ops import decode, encode, matmul, quantize
+from narrowcast._pin import pin
 from narrowcast._tuning import register_kernel, settings
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "encode",
     "grouped_matmul",
     "matmul",
+    "pin",
     "quantize",
     "register_kernel",
     "settings",

@@ -12,7 +12,10 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    return _core.run_command([os.fsencode(word) for word in sys.argv[1:]])
+    # `tune` starts its workers so. With -m they would import from the working directory.
+    start = f"import sys; sys.path[:] = {sys.path!a}; import narrowcast.__main__ as program; "
+    program = [sys.executable, "-c", start + "sys.exit(program.main())"]
+    return _core.run_command([*map(os.fsencode, sys.argv[1:])], [*map(os.fsencode, program)])
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <numeric>
+
+#include "cli/output.h"
 
 namespace narrowcast::cli {
 namespace {
@@ -23,22 +24,6 @@ constexpr size_t kMostPoints = 600;
 constexpr auto kColours = std::to_array<std::string_view>(
     {"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"});
 constexpr auto kDashes = std::to_array<std::string_view>({"none", "7 3", "2 3"});
-
-// XML allows neither malformed UTF-8 nor control characters, and file names may hold both.
-std::string escaped(std::string_view text) {
-  using nlohmann::json;
-  const std::string well_formed =
-      json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
-  std::string result;
-  for (const char c : well_formed) {
-    if (c == '&' || c == '<' || c == '>') {
-      result += c == '&' ? "&amp;" : c == '<' ? "&lt;" : "&gt;";
-    } else {
-      result += static_cast<unsigned char>(c) < 0x20 ? ' ' : c;
-    }
-  }
-  return result;
-}
 
 // The smallest of 1, 2 or 5 times a power of ten that cuts `span` into at most eight parts.
 double tick_step(double span) {
@@ -133,7 +118,7 @@ std::string curve_svg(const LossCurve& curve, size_t index, const Axes& axes) {
       fmt::arg("smooth", path_of(curve.losses, curve.losses.size() / 60, axes)),
       fmt::arg("x", kRight + 24),
       fmt::arg("y", kTop + 8 + kLegendStep * static_cast<double>(index)),
-      fmt::arg("name", escaped(curve.name)), fmt::arg("note", escaped(curve.note)));
+      fmt::arg("name", markup_text(curve.name)), fmt::arg("note", markup_text(curve.note)));
 }
 
 }  // namespace
@@ -148,7 +133,7 @@ std::string loss_plot(std::string_view title, const std::vector<LossCurve>& curv
       "<title>{2}</title>\n<rect width='{0}' height='{1}' fill='#fff'/>\n"
       "<text x='{3}' y='34' font-size='16' fill='#111'>{2}</text>\n"
       "<clipPath id='plot'><rect y='{4}' width='{0}' height='{5}'/></clipPath>\n",
-      kWidth, height, escaped(title), kLeft, kTop, kBottom - kTop + 2);
+      kWidth, height, markup_text(title), kLeft, kTop, kBottom - kTop + 2);
   svg += axes.grid();
   for (size_t i = 0; i < curves.size(); ++i) svg += curve_svg(curves[i], i, axes);
   return svg + "</svg>\n";

@@ -45,6 +45,36 @@ std::string duration_text(double seconds) {
 
 }  // namespace
 
+std::string counted(int64_t count, std::string_view thing) {
+  return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
+}
+
+std::string json_text(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string printable(std::string_view text) {
+  std::string result(text);
+  if (std::ranges::any_of(text, [](unsigned char byte) { return byte >= 0x80; })) {
+    result = Json::parse(json_text(result)).get<std::string>();
+  }
+  std::ranges::replace_if(
+      result, [](unsigned char byte) { return byte < 0x20; }, ' ');
+  return result;
+}
+
+std::string markup_text(std::string_view text) {
+  std::string result;
+  for (const char c : printable(text)) {
+    if (c == '&' || c == '<' || c == '>') {
+      result += c == '&' ? "&amp;" : c == '<' ? "&lt;" : "&gt;";
+    } else {
+      result += c;
+    }
+  }
+  return result;
+}
+
 void print_text(std::string_view text) {
   if (!text.empty()) std::fwrite(text.data(), 1, text.size(), stdout);
   if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;
@@ -53,9 +83,7 @@ void print_text(std::string_view text) {
   throw Error(fmt::format("writing to standard output: {}", std::strerror(cause)));
 }
 
-void print_json(const Json& value) {
-  print_text(value.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
-}
+void print_json(const Json& value) { print_text(json_text(value) + "\n"); }
 
 void print_table(const Table& rows) {
   std::vector<size_t> widths;
@@ -86,6 +114,19 @@ Progress::~Progress() {
 }
 
 void Progress::update(int64_t done, std::string_view detail) {
+  std::optional<double> seconds_left;
+  // The first unit of work pays for tuning, so it says little about the rest.
+  if (last_shown_ != Clock::time_point() && done > done_before_) {
+    const double elapsed = std::chrono::duration<double>(Clock::now() - start_).count();
+    seconds_left =
+        elapsed * static_cast<double>(total_ - done) / static_cast<double>(done - done_before_);
+  }
+  update(done, total_, detail, seconds_left);
+}
+
+void Progress::update(int64_t done, int64_t total, std::string_view detail,
+                      std::optional<double> seconds_left) {
+  total_ = std::max<int64_t>(total, 1);
   const Clock::time_point now = Clock::now();
   const bool is_first = last_shown_ == Clock::time_point();
   const bool is_due = now - last_shown_ >= (is_terminal_ ? kBarPeriod : kLinePeriod);
@@ -101,12 +142,7 @@ void Progress::update(int64_t done, std::string_view detail) {
   }
   line += fmt::format(" {}/{}", done, total_);
   if (!detail.empty()) line += fmt::format("  {}", detail);
-  // The first unit of work pays for tuning, so it says little about the rest.
-  if (!is_first && done > done_before_ && done < total_) {
-    const double elapsed = std::chrono::duration<double>(now - start_).count();
-    const double pace = elapsed / static_cast<double>(done - done_before_);
-    line += fmt::format("  {} left", duration_text(pace * static_cast<double>(total_ - done)));
-  }
+  if (seconds_left && share < 1) line += fmt::format("  {} left", duration_text(*seconds_left));
   // A line that wrapped could not be drawn over.
   line = is_terminal_ ? fmt::format("\r{:.{}}\033[K", line, terminal_columns() - 1) : line + "\n";
   std::fputs(line.c_str(), stderr);

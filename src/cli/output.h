@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,9 +14,18 @@ namespace narrowcast::cli {
 using Json = nlohmann::ordered_json;
 using Table = std::vector<std::vector<std::string>>;
 
+// "1 call", "2 calls"
+std::string counted(int64_t count, std::string_view thing);
+// These are for text from users' files. Bytes that are not UTF-8 become U+FFFD.
+std::string json_text(const Json& value);
+// With a blank for each control character.
+std::string printable(std::string_view text);
+// The same, and escaped to stand between the tags of HTML or XML.
+std::string markup_text(std::string_view text);
+
 // These flush, and throw Error if the output cannot be written.
 void print_text(std::string_view text);
-// One line. Bytes that are not UTF-8 become U+FFFD.
+// One line.
 void print_json(const Json& value);
 // Aligned columns; the first row is the header.
 void print_table(const Table& rows);
@@ -30,6 +40,9 @@ class Progress {
   Progress& operator=(const Progress&) = delete;
 
   void update(int64_t done, std::string_view detail);
+  // For work whose parts are unequal, and whose total may grow.
+  void update(int64_t done, int64_t total, std::string_view detail,
+              std::optional<double> seconds_left);
 
  private:
   std::string label_;

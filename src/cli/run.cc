@@ -7,6 +7,7 @@
 #include "cli/output.h"
 #include "formats/names.h"
 #include "narrowcast/error.h"
+#include "workers/tune/worker.h"
 
 namespace narrowcast::cli {
 namespace {
@@ -61,13 +62,27 @@ std::string usage_error(const CLI::App& command, const CLI::ParseError& error) {
          full_name(command) + " --help`";
 }
 
-void dispatch(const std::vector<std::string>& arguments) {
+void dispatch(std::vector<std::string> arguments, const std::vector<std::string>& program) {
+  if (arguments.size() == 3 && arguments[0] == workers::kWorkerArgument) {
+    return workers::serve_orders(arguments[1], std::strtod(arguments[2].c_str(), nullptr));
+  }
+  // What `pin` is to run is not for our parser.
+  std::vector<std::string> pinned;
+  const auto dashes = std::ranges::find(arguments, "--");
+  if (dashes != arguments.end() && arguments[0] == "pin") {
+    pinned.assign(dashes + 1, arguments.end());
+    arguments.erase(dashes, arguments.end());
+  }
+
   CLI::App app("Train neural networks in narrow number formats, on kernels that tune themselves.",
                "narrowcast");
   app.set_version_flag("--version", "narrowcast " NARROWCAST_VERSION, "Print the version and exit");
   add_train(app);
   add_bench(app);
+  add_tune(app, program);
   add_store(app);
+  add_report(app);
+  add_pin(app, pinned);
   add_devices(app);
   add_formats(app);
   // Set last, since commands inherit what is set before they are added.
@@ -89,9 +104,9 @@ void dispatch(const std::vector<std::string>& arguments) {
 
 }  // namespace
 
-int run(const std::vector<std::string>& arguments) {
+int run(const std::vector<std::string>& arguments, const std::vector<std::string>& program) {
   try {
-    dispatch(arguments);
+    dispatch(arguments, program);
     print_text("");  // reports output that could not be written
     return kDone;
   } catch (const InvalidArgument& error) {

@@ -32,10 +32,6 @@ struct Options {
   }
 };
 
-std::string counted(int64_t count, std::string_view thing) {
-  return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
-}
-
 std::vector<std::string> row_of(const tuning::Record& record) {
   const auto& results = record.outcome.results;
   const auto timed =
@@ -93,7 +89,8 @@ void print_recorded(const std::vector<tuning::Tally>& tallies) {
 }
 
 void list_recorded(const Options& options) {
-  const std::vector<tuning::Tally> tallies = options.contents().tallies;
+  std::vector<tuning::Tally> tallies = options.contents().tallies;
+  std::erase_if(tallies, [](const auto& tally) { return tally.process == tuning::kWorkloadFiles; });
   const auto totals = totals_of(tallies);
   if (!options.json) {
     print_text(

@@ -24,19 +24,18 @@ constexpr tuning::Tunable kGemm = named("gemm");
 constexpr tuning::Tunable kGroupedM = named("grouped_gemm_m");
 constexpr tuning::Tunable kGroupedK = named("grouped_gemm_k");
 
-const tuning::Tunable& tunable_of(const runtime::Call& call) {
-  const int op = call.problem().op;
-  return op == NC_OP_GEMM ? kGemm : op == NC_OP_GEMM_GROUPED_M ? kGroupedM : kGroupedK;
-}
-
 nc_tensor matrix(int64_t rows, int64_t columns) {
   return with_rank(runtime::row_major(NC_F32, {rows, columns}), 3);
 }
 
 }  // namespace
 
+const tuning::Tunable& gemm_tunable(int op) {
+  return op == NC_OP_GEMM ? kGemm : op == NC_OP_GEMM_GROUPED_M ? kGroupedM : kGroupedK;
+}
+
 std::shared_ptr<const runtime::Kernel> choose_gemm_kernel(const runtime::Call& call) {
-  return tuning::choose(tunable_of(call), call);
+  return tuning::choose(gemm_tunable(call.problem().op), call);
 }
 
 tuning::Record race_gemm_kernels(const LinearProblem& problem, const Stream& stream) {

@@ -6,8 +6,12 @@
 #include "narrowcast/format.h"
 #include "runtime/kernel.h"
 #include "tuning/record.h"
+#include "tuning/tunable.h"
 
 namespace narrowcast::ops {
+
+// `op` is NC_OP_GEMM or a grouped one.
+const tuning::Tunable& gemm_tunable(int op);
 
 // `call` is a validated GEMM, grouped or not. Tunes the problem if it is new; never touches its
 // tensors.

@@ -75,4 +75,8 @@ std::string restriction_of(const Settings& settings) {
   return fmt::format("{}", fmt::join(parts, " "));
 }
 
+std::string without(const std::string& restriction, const std::string& winner) {
+  return fmt::format("{}{}without={}", restriction, restriction.empty() ? "" : " ", winner);
+}
+
 }  // namespace narrowcast::tuning

@@ -16,5 +16,7 @@ std::vector<runtime::Candidate> allowed_candidates(const runtime::Call& call,
 
 // How the settings narrow the candidates, for the key.
 std::string restriction_of(const Settings& settings);
+// The restriction for the shapes that a bucket's winner declines.
+std::string without(const std::string& restriction, const std::string& winner);
 
 }  // namespace narrowcast::tuning

@@ -29,6 +29,9 @@ struct Tally {
   int64_t seen_at = 0;  // Unix time
 };
 
+// The process of the calls that `tune` found in files. They weigh a report, and were not recorded.
+inline constexpr std::string_view kWorkloadFiles = "workload";
+
 struct Contents {
   std::vector<Record> records;
   std::vector<Tally> tallies;

@@ -91,6 +91,7 @@ class Race {
 
   template <class Step>
   void attempt(Runner& runner, Step step) {
+    if (effort_.before_step) effort_.before_step(runner.candidate);
     try {
       step();
     } catch (const OutOfMemory& error) {

@@ -1,6 +1,7 @@
 // Racing the candidates of one problem.
 #pragma once
 
+#include <functional>
 #include <limits>
 #include <span>
 
@@ -16,6 +17,8 @@ struct Effort {
   double runs = 8;  // a large problem may take this many times its default kernel's time instead
   double most_seconds = std::numeric_limits<double>::infinity();  // overrules both
   bool exhaustive = false;  // verify every candidate and time it in every round, without a budget
+  // Told whose code is about to run, so that a crash or a hang can be laid at its door.
+  std::function<void(const runtime::Candidate&)> before_step = {};
 };
 
 // The first candidate that proves right is the default, which only a gain beyond the noise

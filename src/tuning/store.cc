@@ -200,6 +200,14 @@ Contents remove_from(const std::string& path, const std::function<Contents(Conte
                   [&](Database& database) { return remove_contents(database, pick); });
 }
 
+bool is_store_file(const std::string& path) {
+  constexpr std::string_view kMagic = "SQLite format 3";
+  std::string start(kMagic.size(), '\0');
+  std::error_code absent;
+  if (fs::is_regular_file(path, absent)) std::ifstream(path).read(start.data(), kMagic.size());
+  return start == kMagic;
+}
+
 Contents contents_of_input(const std::string& path) try {
   require_file(path);
   const fs::path file = resolved(path);

@@ -25,6 +25,8 @@ MergeCounts merge_into(const std::string& path, const Contents& incoming);
 // Removes the part of the contents that `pick` returns, and returns it.
 Contents remove_from(const std::string& path, const std::function<Contents(Contents)>& pick);
 
+// Whether it is a regular file that starts as a store does.
+bool is_store_file(const std::string& path);
 // A file that the user named, which may be another host's. Throws InvalidArgument unless it is a
 // store that this release can read.
 Contents contents_of_input(const std::string& path);

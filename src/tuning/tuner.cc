@@ -75,16 +75,6 @@ class Ledger {
   Limits remaining_;
 };
 
-Setup setup_of(const runtime::Call& call) {
-  const Device device = call.stream().device();
-  Setup setup{runtime::state_of(device).info.model, call.problem().parallelism, {}};
-  for (const nc_provider* provider : runtime::providers_of(device)) {
-    setup.providers.push_back(fmt::format("{} {}", provider->name, provider->version));
-  }
-  std::ranges::sort(setup.providers);
-  return setup;
-}
-
 // Why a record does not serve `here`, if it does not. A provider that it never met calls for a
 // new search, but where none can be made, a verified winner is still better than the default.
 std::optional<std::string> objection_to(const Record& record, const Setup& here, bool can_search) {
@@ -114,7 +104,7 @@ class Chooser {
       : op_(op),
         stream_(call.stream()),
         problem_(call.problem()),
-        question_{0, {}, setup_of(call)} {
+        question_{0, {}, setup_of(stream_.device())} {
     // Only now, since asking for the providers may have loaded plug-ins.
     question_.generation = current_generation();
     settings_ = settings();
@@ -133,8 +123,7 @@ class Chooser {
       // The shapes that a winner declines form a bucket of their own, with its own winner.
       explain("{} does not take this shape: {}", choice, reason);
       std::erase_if(candidates_, [&](const Candidate& c) { return name_of(c) == choice; });
-      std::string& restriction = question_.key.restriction;
-      restriction += (restriction.empty() ? "without=" : " without=") + choice;
+      question_.key.restriction = without(question_.key.restriction, choice);
     }
     return default_kernel();
   }
@@ -330,6 +319,18 @@ KernelPointer choose(const Tunable& op, const runtime::Call& call) {
 Record race_all(const Tunable& op, const runtime::Call& call) {
   return Chooser(op, call).race_all();
 }
+
+Setup setup_of(Device device) {
+  const runtime::DeviceState& state = runtime::state_of(device);
+  Setup setup{state.info.model, state.table.parallelism(state.ordinal), {}};
+  for (const nc_provider* provider : runtime::providers_of(device)) {
+    setup.providers.push_back(fmt::format("{} {}", provider->name, provider->version));
+  }
+  std::ranges::sort(setup.providers);
+  return setup;
+}
+
+bool serves(const Record& record, const Setup& here) { return !objection_to(record, here, true); }
 
 void set_limits(const Limits& limits) { runtime::immortal<Ledger>().set_remaining(limits); }
 

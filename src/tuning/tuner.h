@@ -16,6 +16,10 @@ std::shared_ptr<const runtime::Kernel> choose(const Tunable& op, const runtime::
 // goes to the store for later processes.
 Record race_all(const Tunable& op, const runtime::Call& call);
 
+Setup setup_of(Device device);
+// Whether a program that may search would take the record as it is.
+bool serves(const Record& record, const Setup& here);
+
 struct Limits {
   Effort effort = {};
   double process_seconds = 300;  // of all searches together; then defaults run

@@ -36,6 +36,13 @@ inline std::string trimmed(std::string_view text) {
   return std::string(text.substr(begin, text.find_last_not_of(kBlanks) + 1 - begin));
 }
 
+// As exec takes them, with a null at the end.
+inline std::vector<char*> c_strings(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  for (size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
+  return pointers;
+}
+
 // Decimal digits and nothing else.
 inline std::optional<int> natural(std::string_view text) {
   int number = 0;

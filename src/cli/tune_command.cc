@@ -1,0 +1,375 @@
+// `tune` and `pin`.
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <ctime>
+#include <nlohmann/json.hpp>
+
+#include "cli/output.h"
+#include "cli/worker_commands.h"
+#include "formats/names.h"
+#include "runtime/check.h"
+#include "runtime/plugins.h"
+#include "tuning/candidates.h"
+#include "tuning/settings.h"
+#include "tuning/store.h"
+#include "workers/tune/session.h"
+#include "workloads/workload.h"
+
+namespace narrowcast::cli {
+namespace {
+
+using workers::Scheduler;
+using workloads::Problem;
+using workloads::Workload;
+using Fate = Scheduler::Fate;
+
+void print_note(std::string_view note) {
+  std::fputs(fmt::format("narrowcast: {}\n", printable(note)).c_str(), stderr);
+}
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+Workload read_workloads(const std::vector<std::string>& files) {
+  Workload workload;
+  for (const std::string& file : files) workloads::read_workload(file, workload);
+  for (const auto& [routine, calls] : workload.other_routines) {
+    print_note(fmt::format("passed over {} of {}, which is no GEMM", counted(calls, "call"),
+                           formats::quote(routine)));
+  }
+  return workload;
+}
+
+Json problem_json(const Problem& p, int64_t calls) {
+  constexpr std::array kAddends = {"none", "apart", "in_place"};
+  return {{"op", p.op},
+          {"m", p.m},
+          {"n", p.n},
+          {"k", p.k},
+          {"batch", p.batch},
+          {"trans_a", p.a.transposed},
+          {"trans_b", p.b.transposed},
+          {"calls", calls},
+          {"a_type", p.a.type},
+          {"b_type", p.b.type},
+          {"d_type", p.d_type},
+          {"a_format", text_or_null(p.a.format)},
+          {"b_format", text_or_null(p.b.format)},
+          {"lda", p.a.ld},
+          {"ldb", p.b.ld},
+          {"ldd", p.ldd},
+          {"c", kAddends.at(static_cast<size_t>(p.c))},
+          {"bias", p.bias},
+          {"unsupported", text_or_null(p.unsupported)}};
+}
+
+std::vector<std::string> problem_row(const Problem& p, int64_t calls) {
+  const auto type_of = [](const workloads::Operand& operand) {
+    return printable(operand.format.empty()
+                         ? operand.type
+                         : fmt::format("{} as {}", operand.type, operand.format));
+  };
+  std::vector<std::string> notes;
+  if (p.op != "gemm") notes.push_back(p.op);
+  if (p.c != workloads::Addend::none) notes.emplace_back("adds C");
+  if (p.bias) notes.emplace_back("bias");
+  if (!p.unsupported.empty()) notes.push_back(fmt::format("unsupported: {}", p.unsupported));
+  return {std::to_string(calls),
+          std::to_string(p.m),
+          std::to_string(p.n),
+          std::to_string(p.k),
+          std::to_string(p.batch),
+          {p.a.transposed ? 'T' : 'N', p.b.transposed ? 'T' : 'N'},
+          type_of(p.a),
+          type_of(p.b),
+          printable(p.d_type),
+          printable(fmt::format("{}", fmt::join(notes, ", ")))};
+}
+
+Table problem_table() {
+  return {{"calls", "m", "n", "k", "batch", "trans", "a", "b", "d", "notes"}};
+}
+
+void list_problems(const Workload& workload, bool as_json) {
+  if (!as_json) {
+    Table table = problem_table();
+    for (const auto& [problem, calls] : workload.calls)
+      table.push_back(problem_row(problem, calls));
+    return print_table(table);
+  }
+  // One at a time, since there may be a million.
+  std::string text = "[";
+  const char* separator = "";
+  for (const auto& [problem, calls] : workload.calls) {
+    text.append(std::exchange(separator, ",")).append(json_text(problem_json(problem, calls)));
+    if (text.size() > 1 << 16) print_text(std::exchange(text, {}));
+  }
+  print_text(text + "]\n");
+}
+
+// "--device cuda --devices 1,2" may also be written "--devices cuda:1,cuda:2".
+workers::DeviceChoice device_choice(const TuneArguments& arguments) {
+  workers::DeviceChoice choice = {.workers = arguments.workers, .threads = arguments.threads};
+  const auto read = [&](const char* option, std::string item) {
+    const size_t colon = item.find(':');
+    const bool is_kind = std::string_view(option) == "--device" && colon == std::string::npos;
+    if (is_kind || colon != std::string::npos) {
+      const std::string kind = item.substr(0, colon);
+      if (!choice.kind.empty() && choice.kind != kind) {
+        runtime::refuse("{} names {} and {}; one run tunes one kind of device on a host", option,
+                        choice.kind, kind);
+      }
+      choice.kind = kind;
+      if (is_kind) return;
+      item.erase(0, colon + 1);
+    }
+    const auto position = workers::natural(item);
+    if (choice.positions && (item == "all" || choice.positions->empty()))
+      runtime::refuse("{}: 'all' must stand alone", option);
+    if (!choice.positions) choice.positions.emplace();
+    if (position) return choice.positions->push_back(*position);
+    if (item == "all") return;
+    runtime::refuse("{} has {}; it must be all, or positions such as 0,2,3", option,
+                    formats::quote(item));
+  };
+  if (arguments.device) read("--device", *arguments.device);
+  if (choice.positions && (arguments.devices || arguments.workers)) {
+    runtime::refuse(
+        "--device names one device; with --devices or --workers it must be a kind, such as {}",
+        choice.kind);
+  }
+  for (const std::string& item : workers::split(arguments.devices.value_or(""), ','))
+    read("--devices", workers::trimmed(item));
+  if (choice.kind == "cpu" && arguments.device == "cpu:0") choice.positions.reset();
+  return choice;
+}
+
+// The threads that the calls were recorded with, if on this kind of CPU and all alike.
+std::optional<int> recorded_threads(const Workload& workload) {
+  std::set<int> counts;
+  for (const tuning::Tally& tally : workload.recorded) {
+    if (tally.problem.device == runtime::state_of(Device()).info.model)
+      counts.insert(tally.problem.parallelism);
+  }
+  return counts.size() == 1 && *counts.begin() > 0 ? std::optional(*counts.begin()) : std::nullopt;
+}
+
+class TuneRun {
+ public:
+  explicit TuneRun(const TuneArguments& arguments)
+      : arguments_(arguments),
+        choice_(device_choice(arguments)),
+        store_(tuning::store_path(settings())) {}
+
+  void run() {
+    workers::Session session = {
+        arguments_.program, store_, arguments_.logs.value_or(store_ + ".logs"), {}, {}, {}, {}, {}};
+    session.limits = {arguments_.budget.value_or(session.limits.budget), arguments_.timeout};
+    session.read = [&] { return read(); };
+    session.show_progress = [&](const Scheduler& scheduler, double now) {
+      show_progress(scheduler, now);
+    };
+    session.note = [&](const std::string& note) {
+      progress_.reset();
+      print_note(note);
+    };
+    session.conclude = [&](const Scheduler& scheduler, const auto& names, double now) {
+      conclude(scheduler, names, now);
+    };
+    workers::run_session(session);
+  }
+
+ private:
+  workers::Assignment read() {
+    Workload workload = read_workloads(arguments_.files);
+    const std::string restriction = tuning::restriction_of(settings());
+    workers::TaskList list;
+    std::map<tuning::ExactProblem, int64_t> unrecorded;
+    for (const auto& [problem, calls] : workload.calls) {
+      if (!problem.unsupported.empty()) {
+        unsupported_.emplace_back(problem, calls);
+        continue;
+      }
+      tuning::ExactProblem call = workloads::call_of(problem);
+      if (!restriction.empty()) call.key.restriction = restriction;
+      list.add(call, calls);
+      if (problem.tensors.empty() || call.key.restriction != problem.restriction)
+        unrecorded[call] += calls;
+    }
+    // The report weighs by these. Writing them also finds at once a store that cannot be written.
+    tuning::Contents counts = {{}, workload.recorded};
+    for (const auto& [call, calls] : unrecorded) {
+      if (calls > 0)
+        counts.tallies.push_back(
+            {call, std::string(tuning::kWorkloadFiles), calls, std::time(nullptr)});
+    }
+    tuning::merge_into(store_, counts);
+
+    if (!choice_.positions && !choice_.workers) choice_.positions = workload.devices;
+    choice_.recorded_threads = recorded_threads(workload);
+    return {list.take(), choice_};
+  }
+
+  void show_progress(const Scheduler& scheduler, double now) {
+    const int64_t total = std::ssize(scheduler.jobs());
+    const int64_t done = scheduler.jobs_settled();
+    if (total == 0 || (done == total && std::exchange(shown_total_, total) == total)) return;
+    if (!progress_) progress_.emplace("tune", total);
+    const auto busy = std::ranges::count(scheduler.workers(), Scheduler::Worker::State::busy,
+                                         &Scheduler::Worker::state);
+    progress_->update(done, total, busy > 0 ? counted(busy, "worker") + " busy" : "",
+                      scheduler.seconds_left(now));
+  }
+
+  Json summary(const Scheduler& scheduler, const std::vector<workers::WorkerName>& names,
+               double seconds) const {
+    const auto count = [&](Fate fate) {
+      return std::ranges::count(scheduler.jobs(), fate, &Scheduler::Job::fate);
+    };
+    Json json = {{"tuned", count(Fate::tuned)},
+                 {"known", count(Fate::known)},
+                 {"cut_short", count(Fate::cut_short)},
+                 {"left", count(Fate::waiting)},
+                 {"too_large", Json::array()},
+                 {"failed", Json::array()},
+                 {"unsupported", Json::array()},
+                 {"seconds", seconds},
+                 {"store", store_},
+                 {"workers", Json::array()}};
+    for (const Scheduler::Job& job : scheduler.jobs()) {
+      if (job.fate != Fate::too_large && job.fate != Fate::failed) continue;
+      const tuning::ExactProblem& call = job.task->calls.front();
+      json[job.fate == Fate::failed ? "failed" : "too_large"].push_back(
+          {{"op", call.key.op},
+           {"shape", call.shape},
+           {"problem", call.key.problem},
+           {"device", job.setup->device},
+           {"reason", job.reason}});
+    }
+    for (const auto& [problem, calls] : unsupported_)
+      json["unsupported"].push_back(problem_json(problem, calls));
+    for (size_t i = 0; i < names.size(); ++i) {
+      const Scheduler::Worker& worker = scheduler.workers()[i];
+      json["workers"].push_back(
+          {{"rank", names[i].rank},
+           {"host", names[i].host},
+           {"device", names[i].device},
+           {"model", worker.setup != nullptr ? Json(worker.setup->device) : Json()},
+           {"parallelism", worker.setup != nullptr ? Json(worker.setup->parallelism) : Json()},
+           {"searches", worker.finished},
+           {"busy_seconds", worker.busy_seconds},
+           {"restarts", worker.life},
+           {"log", text_or_null(names[i].log)}});
+    }
+    return json;
+  }
+
+  void print_summary(const Json& json) const {
+    const auto plain = [](const Json& value) {
+      return value.is_null()     ? "-"
+             : value.is_string() ? printable(value.get<std::string>())
+                                 : value.dump();
+    };
+    Table table = {{"host", "device", "parallelism", "searches", "busy", "restarts", "log"}};
+    for (const Json& worker : json["workers"]) {
+      table.push_back({plain(worker["host"]), plain(worker["device"]), plain(worker["parallelism"]),
+                       plain(worker["searches"]),
+                       fmt::format("{:.1f} s", worker["busy_seconds"].get<double>()),
+                       plain(worker["restarts"]), plain(worker["log"])});
+    }
+    print_table(table);
+    if (!unsupported_.empty()) {
+      table = problem_table();
+      for (const auto& [problem, calls] : unsupported_)
+        table.push_back(problem_row(problem, calls));
+      print_text("\n");
+      print_table(table);
+    }
+    for (const auto& [field, words] :
+         {std::pair("too_large", "too large"), std::pair("failed", "failed")}) {
+      for (const Json& job : json[field]) {
+        print_text(fmt::format("{}: {} {}: {}\n", words, plain(job["op"]), plain(job["shape"]),
+                               plain(job["reason"])));
+      }
+    }
+    std::string line =
+        fmt::format("\n{} tuned in {:.1f} s", json["tuned"].dump(), json["seconds"].get<double>());
+    for (const auto& [field, words] :
+         {std::pair("known", "already in the store"), std::pair("cut_short", "cut short"),
+          std::pair("left", "left for another run")}) {
+      if (json[field] != 0) line += fmt::format(", {} {}", json[field].dump(), words);
+    }
+    if (!unsupported_.empty()) line += fmt::format(", {} unsupported", unsupported_.size());
+    print_text(fmt::format("{}; the results are in {}\n", line, store_));
+  }
+
+  void conclude(const Scheduler& scheduler, const std::vector<workers::WorkerName>& names,
+                double seconds) {
+    progress_.reset();
+    const Json json = summary(scheduler, names, seconds);
+    arguments_.json ? print_json(json) : print_summary(json);
+    const auto has_started = [](const Scheduler::Worker& worker) {
+      return worker.setup != nullptr;
+    };
+    const auto has_other_threads = [&](const Scheduler::Worker& worker) {
+      return has_started(worker) &&
+             worker.setup->device == runtime::state_of(Device()).info.model &&
+             worker.setup->parallelism != choice_.recorded_threads;
+    };
+    if (choice_.recorded_threads && std::ranges::all_of(scheduler.workers(), has_other_threads)) {
+      print_note(fmt::format(
+          "warning: the calls were recorded with {0} threads, and only programs with the workers' "
+          "parallelism use these results; --threads {0} tunes for the recorded program",
+          *choice_.recorded_threads));
+    }
+    if (std::ranges::none_of(scheduler.workers(), has_started))
+      throw Error("no worker could start; see their logs");
+    if (const size_t failed = json["failed"].size(); failed > 0) {
+      throw Error(
+          fmt::format("{} could not be tuned", counted(static_cast<int64_t>(failed), "problem")));
+    }
+    if (json["left"] != 0 && !arguments_.budget)
+      throw Error("no worker is left for some of the problems");
+  }
+
+  const TuneArguments& arguments_;
+  workers::DeviceChoice choice_;
+  std::string store_;
+  std::vector<std::pair<Problem, int64_t>> unsupported_;
+  std::optional<Progress> progress_;
+  int64_t shown_total_ = 0;
+};
+
+}  // namespace
+
+void run_tune(const TuneArguments& arguments) {
+  if (arguments.list) return list_problems(read_workloads(arguments.files), arguments.json);
+  TuneRun(arguments).run();
+}
+
+void run_pin(const PinArguments& arguments) {
+  const Pinning pinning = workers::plan_pin(arguments.options);
+  for (const std::string& warning : pinning.warnings)
+    print_note(fmt::format("warning: {}", warning));
+  if (arguments.json) {
+    print_json({{"device", pinning.device},
+                {"env", pinning.env},
+                {"vendor", pinning.vendor},
+                {"worker", pinning.worker},
+                {"cpus", pinning.cpus},
+                {"warnings", pinning.warnings}});
+  } else if (arguments.command.empty()) {
+    print_text(
+        fmt::format("worker {} gets {} {}\n", pinning.worker, pinning.vendor, pinning.device));
+    for (const auto& [name, value] : pinning.env) print_text(fmt::format("{}={}\n", name, value));
+  }
+  if (arguments.command.empty()) return;
+
+  workers::apply(pinning);
+  std::vector<std::string> words = arguments.command;
+  execvp(words[0].c_str(), workers::c_strings(words).data());
+  runtime::refuse("cannot run {}: {}", formats::quote(words[0]), std::strerror(errno));
+}
+
+}  // namespace narrowcast::cli

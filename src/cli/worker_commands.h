@@ -1,0 +1,41 @@
+// `tune`, `pin` and `report`, apart from the parser, whose header is slow to compile.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "narrowcast/pin.h"
+
+namespace narrowcast::cli {
+
+struct TuneArguments {
+  std::vector<std::string> program;  // the words that start the command line afresh
+  std::vector<std::string> files;
+  std::optional<std::string> device;
+  std::optional<std::string> devices;
+  std::optional<int> workers;
+  std::optional<int> threads;
+  std::optional<double> budget;
+  std::optional<double> timeout;
+  std::optional<std::string> logs;
+  bool list = false;
+  bool json = false;
+};
+void run_tune(const TuneArguments& arguments);
+
+struct PinArguments {
+  PinOptions options;
+  std::vector<std::string> command;
+  bool json = false;
+};
+void run_pin(const PinArguments& arguments);
+
+struct ReportArguments {
+  std::optional<std::string> file;
+  std::string out = "narrowcast-report.html";
+  bool json = false;
+};
+void run_report(const ReportArguments& arguments);
+
+}  // namespace narrowcast::cli

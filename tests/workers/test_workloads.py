@@ -1,0 +1,180 @@
+"""The expected problems are worked out by hand from the BLAS definition of each sample."""
+
+import json
+import random
+from pathlib import Path
+
+from command import Command
+
+SAMPLES = Path(__file__).with_name("workloads")
+E5M2 = "e5m2(block=all,scale=amax)"
+TENSILE = "BenchmarkProblems:\n- - {DataType: s}\n  - BenchmarkFinalParameters:\n"
+TENSILE += "    - ProblemSizes:\n      - "
+
+
+class Workloads(Command):
+    def listed(self, *files):
+        return self.json("tune", "--list", *files)
+
+    def format(self, text):
+        return self.json("formats", text)[0]["name"]
+
+    def expect(self, sample, *wanted):
+        """Each is (m, n, k, batch, transposes, calls), and other fields."""
+        found = self.listed(SAMPLES / sample)
+        assert len(found) == len(wanted), found
+        for p, (core, others) in zip(found, wanted, strict=True):
+            transposes = "NT"[p["trans_a"]] + "NT"[p["trans_b"]]
+            assert (p["m"], p["n"], p["k"], p["batch"], transposes, p["calls"]) == core, p
+            usual = {"op": "gemm", "c": "none", "bias": False, "unsupported": None}
+            assert p | usual | others == p, p
+
+    def test_tensile(self):
+        mixed = {"a_type": self.format(E5M2), "b_type": "fp8", "bias": True, "c": "apart"}
+        double = {"unsupported": "fp64 is not supported, since sums are fp32", "c": "apart"}
+        self.expect(
+            "tensile.yaml",
+            ((4, 4, 4, 1, "TN", 1), double),
+            ((8, 8, 8, 1, "TN", 1), double),
+            ((8, 48, 32, 1, "NT", 1), {"lda": 33, "ldb": 40, "ldd": 50}),
+            ((8, 48, 32, 3, "NT", 5), {"a_type": "bf16", "d_type": "fp32", "lda": 32}),
+            *(((size, size, 64, 1, "NT", 1), mixed) for size in (16, 48, 96)),
+        )
+
+    def test_bench_commands(self):
+        scaled = {"a_type": self.format("e5m2(block=1xall,scale=amax)"), "b_type": "mxfp8"}
+        self.expect(
+            "bench.log",
+            ((2, 96, 64, 1, "NT", 2), {"a_type": "bf16", "d_type": "bf16"}),
+            ((6, 5, 128, 1, "NN", 1), {"unsupported": "complex numbers are not supported"}),
+            ((8, 16, 8, 2, "NN", 1), {"op": "grouped_gemm_m"}),
+            ((8, 32, 64, 1, "NT", 1), scaled | {"d_type": "fp16", "c": "apart", "bias": True}),
+            ((12, 24, 6, 5, "TN", 1), {"ldb": 30, "c": "in_place"}),
+        )
+        assert "passed over 1 call of 'axpy'" in self.errors
+
+    def test_profiles(self):
+        integer = {"unsupported": "the output is 'int32'; it must be fp32, fp16 or bf16"}
+        self.expect(
+            "profile.yaml",
+            ((2, 96, 64, 1, "NT", 7), {"a_type": "fp32", "a_format": "tf32"}),
+            ((9, 8, 16, 1, "NN", 2), integer),
+            ((20, 10, 30, 4, "NN", 3), {"a_type": "fp16", "c": "in_place"}),
+        )
+
+    def test_a_profile_in_any_style_of_yaml(self):
+        call = {"M": 4, "N": 5, "K": 6, "function": "matmul", "transB": "N", "call_count": 2}
+        block = "- " + "\n  ".join(f"{key}: {value}" for key, value in call.items()) + "\n"
+        wrapped = "- " + json.dumps(call).replace(', "f', ',\n  "f') + "\n"
+        for text in (
+            block * 2,
+            wrapped * 2,
+            json.dumps([call] * 2),
+            json.dumps([call] * 2, indent=1),
+        ):
+            [p] = self.listed(self.write("profile", text))
+            assert (p["m"], p["n"], p["k"], p["calls"]) == (5, 4, 6, 4)
+
+    def test_tunable_op(self):
+        rowwise = {"a_type": self.format("e4m3fnuz(block=1xall,scale=amax)"), "d_type": "bf16"}
+        self.expect(
+            "tunableop.csv",
+            ((2, 96, 64, 1, "NT", 1), {"a_type": "fp16", "lda": 80, "ldb": 64}),
+            ((5, 4, 6, 1, "NN", 1), {"unsupported": "complex numbers are not supported"}),
+            ((16, 32, 64, 1, "NT", 1), rowwise),
+            ((20, 10, 30, 4, "NN", 1), {"a_type": "fp32"}),
+            ((24, 12, 36, 1, "TN", 1), {"bias": True, "d_type": "bf16"}),
+        )
+
+    def test_tables(self):
+        self.expect(
+            "table.csv",
+            ((1, 96, 64, 1, "NT", 1234), {"b_type": "bf16", "d_type": "fp32"}),
+            ((8, 32, 64, 1, "NT", 1), {"a_type": "mxfp4", "d_type": "bf16"}),
+            ((16, 24, 40, 2, "NT", 5), {"d_type": "fp16", "bias": True}),
+        )
+        [p] = self.listed(self.write("a8w8_blockscale.csv", "K,N,M\n3,2,1\n"))
+        assert (p["m"], p["k"], p["b_type"]) == (1, 3, self.format("fp8(block=128x128)"))
+        assert self.listed(self.write("header.csv", "M,N,K\n")) == []
+
+    def test_every_sample_can_be_tuned_and_the_rest_is_named(self):
+        summary = self.json("tune", *SAMPLES.iterdir(), "--threads", 1, "--devices", 0)
+        assert (summary["tuned"], summary["failed"], len(summary["unsupported"])) == (18, [], 5)
+
+    def test_files_as_people_save_them(self):
+        for sample in SAMPLES.iterdir():
+            text = sample.read_text()
+            saved = {
+                "windows": b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
+                "powershell": text.replace("\n", " \r\n").encode("utf-16"),
+                "pasted": f"```\n{text}```\n",
+                "old mac": text.replace("\n", "\r").rstrip(),
+            }
+            if sample.suffix == ".csv":
+                rows = [line.split(",") for line in text.splitlines()]
+                header = ";".join(f" {cell.lower()} " for cell in rows[0])
+                body = "".join(";".join(row) + ";\n;;;\n\n" for row in rows[1:])
+                saved["excel"] = f"sep=;\nShapes of May;;\n\n{header}\n{body}Total;9;9;9\n"
+                saved["quoted"] = "".join('"' + '"\t"'.join(row) + '"\n' for row in rows)
+            clean = self.listed(sample)
+            for name, variant in saved.items():
+                with self.subTest(sample=sample.name, variant=name):
+                    assert self.listed(self.write("saved.txt", variant)) == clean
+
+    def test_numbers_as_spreadsheets_write_them(self):
+        for row in '4096.0,"4,096",4.096E+03', "4096,0;4.096;4 096":
+            header = "M;N;K" if ";" in row else "M,N,K"
+            [p] = self.listed(self.write("sizes.csv", f"{header}\n{row}\n"))
+            assert (p["m"], p["n"], p["k"]) == (4096,) * 3
+
+    def test_a_broken_line_is_named(self):
+        for text, *saying in [
+            ("M,N,K\r\n1,2,3\r\n\r\n1,x,3", "bad:4: N is 'x'"),
+            ("M,N,K\n# a comment\n#REF!,2,3", "bad:3: M is '#REF!'"),
+            ("M,N,K\n1,2", "bad:2: K is missing"),
+            ("M,N,K\n-1,2,3", "bad:2: M is '-1'"),
+            ("M,N,K\n1,2.5,3", "bad:2: N is '2.5'"),
+            ("M,N,K\n4,096,2,3", "bad:2: the row has 4 fields"),
+            ("M;N;K\n1.000;2;3", "bad:2: M is '1.000', which reads two ways"),
+            ("M,N,K,m\n", "bad:1: two columns mean 'm'"),
+            ("M,N,K,format\n1,2,3,mxpf8", "bad:2:", "did you mean 'mxfp8'"),
+            ("Validator,A,1\nGemmTunableOp_Half_TN,tn_1_2", "bad:2: the sizes are 'tn_1_2'"),
+            ("GemmTunableOp_Half_TN,nn_1_2_3", "bad:1:", "must match"),
+            ("Validator,A,1\nGemmTun", "bad:2: the row starts with 'GemmTun'"),
+            ("10%\r20%\nhipblaslt-bench -m $M", "bad:2: m is '$M'"),
+            ("hipblaslt-bench --api_method c -m 1 -n 2", "bad:1: the size k is missing"),
+            ("hipblaslt-bench -m 99999999999999999999", "bad:1: m is"),
+            ("rocblas-bench -f gemm --transposeA X", "bad:1: transA is 'X'"),
+            ("- {function: matmul, M: 1, N: 1, K: 1}\n- {function: matmul, M: 1", "bad:2:", "cut"),
+            (TENSILE + "Exact: [1, 2, 1, 3]", "bad:5: Exact has 4 numbers"),
+            (TENSILE + "Exact: [1, 2", "bad:", "not valid YAML"),
+            (TENSILE + "Range: [[1], 64, [1]]", "bad:5: a bare 64"),
+            (TENSILE + "Range: [[1, 0, 9]]", "bad:5:", "never end"),
+            ("BenchmarkProblems: []\n---\n,", "bad:3: it is not valid YAML"),
+            ("", "bad: it is empty"),
+            ("1,2,3\n", "bad: it holds no workload"),
+            (b"\x1f\x8b\x08", "bad: it is compressed"),
+        ]:
+            with self.subTest(text):
+                self.refused("tune", self.write("bad", text), saying=saying)
+        self.refused("tune", "absent", saying=["absent: No such file"])
+        self.refused("tune", ".", saying=["it is a folder"])
+        assert not (self.folder / "store.sqlite").exists()
+
+    def test_files_that_blow_up_are_refused(self):
+        levels = "".join(f"l{i + 1}: &l{i + 1} [{f'*l{i},' * 9} 0]\n" for i in range(30))
+        for text, cause in [
+            (TENSILE + "Range: [[1, 1, 101], [1, 100], [1, 100]]", "more than a million problems"),
+            (TENSILE + "Range: [[1, 1, 9000000000000000]]", "more than a million problems"),
+            (f"l0: &l0 0\n{levels}{TENSILE}Exact: [1, 2, 3]", "aliases expand"),
+            ("BenchmarkProblems: &loop [*loop]", "inside what it names"),
+            ("BenchmarkProblems: " + "[" * 1000 + "]" * 1000, "nests more than"),
+        ]:
+            self.refused("tune", "--list", self.write("bomb", text), saying=["bomb:", cause])
+
+    def test_a_long_log_is_streamed_from_a_pipe(self):
+        sizes = random.Random(1).choices(range(1, 6), k=20_000)
+        self.write("long.log", "".join(f"noise\nhipblaslt-bench -n {n}\n" for n in sizes))
+        pipe = ["sh", "-c", 'cat long.log | "$@"', "sh"]
+        listed = self.json("tune", "--list", "/dev/stdin", before=pipe)
+        assert {p["m"]: p["calls"] for p in listed} == {n: sizes.count(n) for n in set(sizes)}

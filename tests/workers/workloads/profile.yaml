@@ -1,0 +1,3 @@
+- {function: matmul, M: 96, N: 2, K: 64, transA: T, transB: N, batch_count: 1, a_type: f32_r, b_type: f32_r, d_type: f32_r, compute_type: c_xf32_r, bias_vector: false, kernel_name: "a,b}", call_count: 7}
+- { rocblas_function: "rocblas_hgemm_batched", transA: 'N', transB: 'N', M: 10, N: 20, K: 30, beta: 1, batch_count: 4, call_count: 3 }
+- { rocblas_function: "rocblas_gemm_ex", transA: 'N', transB: 'N', M: 8, N: 9, K: 16, a_type: "i8_r", b_type: "i8_r", d_type: "i32_r", call_count: 2 }
