@@ -36,11 +36,13 @@ narrowcast_layer(src/workers PUBLIC nc_ops PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL
 narrowcast_layer(src/workloads PUBLIC nc_ops PRIVATE yaml-cpp)
 narrowcast_layer(src/train PUBLIC nc_workers PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
   yaml-cpp)
-narrowcast_layer(src/cli PUBLIC nc_train nc_workers nc_workloads nlohmann_json::nlohmann_json
+narrowcast_layer(src/check PUBLIC nc_train)
+narrowcast_layer(src/cli PUBLIC nc_check nc_workers nc_workloads nlohmann_json::nlohmann_json
   PRIVATE CLI11::CLI11)
 
-# No time is spent in this layer, and it compiles twice as fast so.
+# No time is spent in these layers, and they compile twice as fast so.
 target_compile_options(nc_workers PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(nc_check PRIVATE $<$<CONFIG:Release>:-O1>)
 # Vectors of scalable width cannot live in arrays, so Arm uses NEON. SSSE3 has no rounding
 # instruction, and the AVX-512 variants add nothing that these kernels use.
 target_compile_definitions(nc_cpu PUBLIC
@@ -59,6 +61,7 @@ else()
   include(cmake/package.cmake)
 endif()
 include(cmake/plugins.cmake)
+include(cmake/gpu.cmake)
 include(cmake/mpi.cmake)
 if(NARROWCAST_TESTS)
   enable_testing()

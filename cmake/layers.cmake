@@ -5,15 +5,22 @@ target_compile_definitions(nc_options INTERFACE NARROWCAST_VERSION="${PROJECT_VE
 target_compile_options(nc_options INTERFACE -ffp-contract=off -Wall -Wextra -Wshadow
   $<$<BOOL:${NARROWCAST_WERROR}>:-Werror>)
 
-# Makes the library nc_<folder>. Its headers are reached through a link in a folder of their own,
-# so a target can include only the layers that it links.
+# A folder's headers are reached through a link in a folder of their own, which this makes. So a
+# target can include only the layers that it links.
+function(narrowcast_headers path result)
+  cmake_path(GET path FILENAME name)
+  set(headers ${PROJECT_BINARY_DIR}/layers/${name})
+  file(MAKE_DIRECTORY ${headers})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${headers}/${name} SYMBOLIC)
+  set(${result} ${headers} PARENT_SCOPE)
+endfunction()
+
+# Makes the library nc_<folder>.
 function(narrowcast_layer path)
   cmake_path(GET path FILENAME name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${path}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
-  set(headers ${PROJECT_BINARY_DIR}/layers/${name})
-  file(MAKE_DIRECTORY ${headers})
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${headers}/${name} SYMBOLIC)
+  narrowcast_headers(${path} headers)
   add_library(nc_${name} STATIC ${sources})
   target_include_directories(nc_${name} PUBLIC ${headers})
   target_link_libraries(nc_${name} PUBLIC nc_options ${ARGN})

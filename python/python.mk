@@ -10,7 +10,10 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 ifeq ($(origin CXX),default)
 export CXX := c++
 endif
+# `make python NARROWCAST_GPUS=auto` adds the vendors' plug-ins, as `pip install` does.
+NARROWCAST_GPUS ?= none
 PYTHON_BUILD_OPTIONS := --no-build-isolation -Cbuild-dir=$(PYTHON_BUILD) \
+  '-Ccmake.define.NARROWCAST_GPUS=$(NARROWCAST_GPUS)' \
   $(if $(NARROWCAST_WERROR),-Ccmake.define.NARROWCAST_WERROR=$(NARROWCAST_WERROR))
 
 .PHONY: python test-python test-package lint-python clean-python

@@ -27,6 +27,7 @@ narrowcast_test(cli nc_cli)
 narrowcast_test(store nc_cli SQLite::SQLite3 OpenMP::OpenMP_CXX)
 target_sources(store_test PRIVATE tuning/fixture.cc tuning/mock_device.cc tuning/mock_gemm.cc)
 include(providers/providers.cmake)
+include(gpu/gpu.cmake)
 include(workers/workers.cmake)
 
 # Plug-in files, good and bad. The last exports its entry point under another name.

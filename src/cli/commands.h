@@ -13,6 +13,7 @@ void add_tune(CLI::App& app, const std::vector<std::string>& program);
 void add_pin(CLI::App& app, const std::vector<std::string>& command);
 void add_report(CLI::App& app);
 void add_store(CLI::App& app);
+void add_check(CLI::App& app);
 void add_devices(CLI::App& app);
 void add_formats(CLI::App& app);
 

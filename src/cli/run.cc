@@ -83,6 +83,7 @@ void dispatch(std::vector<std::string> arguments, const std::vector<std::string>
   add_store(app);
   add_report(app);
   add_pin(app, pinned);
+  add_check(app);
   add_devices(app);
   add_formats(app);
   // Set last, since commands inherit what is set before they are added.

@@ -50,6 +50,18 @@ Block Allocator::take(size_t bytes, const Stream& stream) {
   return block;
 }
 
+void* Allocator::keep(size_t bytes, const Stream& stream) {
+  {
+    const std::lock_guard guard(lock_);
+    const auto found = kept_.lower_bound({stream.handle(), bytes});
+    if (found != kept_.end() && found->first.first == stream.handle()) return found->second.memory;
+  }
+  const Block block = take(bytes, stream);
+  const std::lock_guard guard(lock_);
+  kept_.emplace(std::pair(stream.handle(), block.bytes), block);
+  return block.memory;
+}
+
 void Allocator::give_back(Block block, const std::vector<Stream>& other_users) {
   if (other_users.empty()) return cache(std::move(block));
   Waiting entry{std::move(block), {}};

@@ -24,6 +24,9 @@ class Allocator {
  public:
   Block take(size_t bytes, const Stream& stream);
   void give_back(Block block, const std::vector<Stream>& other_users);
+  // Workspace for work that is being captured. A graph may run at any later time, so this is never
+  // freed, and only other captures on the stream share it.
+  void* keep(size_t bytes, const Stream& stream);
   // Returns all cached blocks to the device.
   void trim();
   size_t cached_bytes();
@@ -40,6 +43,7 @@ class Allocator {
 
   DataLock lock_;
   std::multimap<std::pair<void*, size_t>, Block> cached_;  // by stream handle and size
+  decltype(cached_) kept_;
   std::list<Waiting> waiting_;
   size_t cached_bytes_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "runtime/check.h"
+#include "runtime/event.h"
 #include "runtime/memory.h"
 #include "runtime/plugins.h"
 
@@ -78,11 +79,15 @@ Kernel::~Kernel() {
 }
 
 void Kernel::run(const nc_problem& problem, const Stream& stream) const {
-  std::optional<Buffer> workspace;
-  if (plan_.workspace_bytes > 0) workspace.emplace(plan_.workspace_bytes, stream);
+  std::optional<Buffer> lent;
+  void* workspace = nullptr;
+  if (plan_.workspace_bytes > 0) {
+    workspace = is_capturing(stream)
+                    ? state_of(stream.device()).allocator.keep(plan_.workspace_bytes, stream)
+                    : lent.emplace(plan_.workspace_bytes, stream).data();
+  }
   const nc_provider& provider = *candidate_.provider;
-  call(provider.name, provider.run, provider.self, &plan_, &problem, stream.handle(),
-       workspace ? workspace->data() : nullptr);
+  call(provider.name, provider.run, provider.self, &plan_, &problem, stream.handle(), workspace);
 }
 
 void run_default(const Call& call) {
@@ -99,7 +104,8 @@ void run_default(const Call& call) {
     return false;
   };
   // The device's own come first, so that a plain call never waits for other libraries to load.
-  if (!run_first(state_of(device).own_providers) && !run_first(providers_of(device))) {
+  if (run_first(state_of(device).own_providers) || run_first(providers_of(device))) return;
+  if (device == Device() || !run_first({&state_of(device).fallback})) {
     throw Error(fmt::format("{}: {} cannot run this: {}", call.name(), device.name(), reason));
   }
 }

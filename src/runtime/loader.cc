@@ -27,40 +27,57 @@ std::vector<fs::path> installed_folders() {
   return {(is_library ? folder : folder.parent_path() / NARROWCAST_LIBDIR) / "narrowcast-plugins"};
 }
 
-std::vector<PluginFile> load_folders() {
-  std::vector<PluginFile> files;
-  std::vector<fs::path> folders;
-  const char* variable = std::getenv("NARROWCAST_PLUGIN_PATH");
-  std::istringstream entries(variable != nullptr ? variable : "");
-  std::error_code error;
-  for (std::string entry; std::getline(entries, entry, ':');) {
-    if (entry.empty()) continue;
-    if (!fs::path(entry).is_absolute()) {
-      files.push_back({entry, "", "NARROWCAST_PLUGIN_PATH takes absolute folders only"});
-    } else if (!fs::is_directory(entry, error)) {
-      files.push_back({entry, "", "this entry of NARROWCAST_PLUGIN_PATH is not a folder"});
-    } else {
-      folders.emplace_back(entry);
+class Loader {
+ public:
+  const std::vector<PluginFile>& load(bool devices_too) {
+    const std::lock_guard guard(turn_);
+    if (!has_loaded_top_) {
+      find_folders();
+      for (const fs::path& folder : folders_) load_folder(folder);
+      has_loaded_top_ = true;
     }
+    if (devices_too && !has_loaded_devices_) {
+      for (const fs::path& folder : folders_) load_folder(folder / "devices");
+      has_loaded_devices_ = true;
+    }
+    return files_;
   }
-  for (const fs::path& folder : installed_folders()) folders.push_back(folder);
 
-  std::set<fs::path> seen;
-  for (const fs::path& folder : folders) {
+ private:
+  void find_folders() {
+    const char* variable = std::getenv("NARROWCAST_PLUGIN_PATH");
+    std::istringstream entries(variable != nullptr ? variable : "");
+    std::error_code error;
+    for (std::string entry; std::getline(entries, entry, ':');) {
+      if (entry.empty()) continue;
+      if (!fs::path(entry).is_absolute()) {
+        files_.push_back({entry, "", "NARROWCAST_PLUGIN_PATH takes absolute folders only"});
+      } else if (!fs::is_directory(entry, error)) {
+        files_.push_back({entry, "", "this entry of NARROWCAST_PLUGIN_PATH is not a folder"});
+      } else {
+        folders_.emplace_back(entry);
+      }
+    }
+    for (const fs::path& folder : installed_folders()) folders_.push_back(folder);
+  }
+
+  void load_folder(const fs::path& folder) {
+    std::error_code error;
     std::set<fs::path> sorted;
     for (const auto& entry : fs::directory_iterator(folder, error)) sorted.insert(entry.path());
     for (const fs::path& path : sorted) {
-      if (path.extension() == ".so" && seen.insert(fs::weakly_canonical(path, error)).second) {
-        files.push_back(load_plugin_file(path));
+      if (path.extension() == ".so" && seen_.insert(fs::weakly_canonical(path, error)).second) {
+        files_.push_back(load_plugin_file(path));
       }
     }
   }
-  return files;
-}
 
-struct Loaded {
-  TurnLock turn;
-  const std::vector<PluginFile>* files = nullptr;
+  TurnLock turn_;
+  bool has_loaded_top_ = false;
+  bool has_loaded_devices_ = false;
+  std::vector<fs::path> folders_;
+  std::set<fs::path> seen_;
+  std::vector<PluginFile> files_;
 };
 
 }  // namespace
@@ -87,11 +104,8 @@ PluginFile load_plugin_file(const std::string& path) {
   return {path, plugin->name, ""};
 }
 
-const std::vector<PluginFile>& plugin_files() {
-  auto& loaded = immortal<Loaded>();
-  const std::lock_guard guard(loaded.turn);
-  if (loaded.files == nullptr) loaded.files = new std::vector(load_folders());
-  return *loaded.files;
-}
+void load_providers() { immortal<Loader>().load(false); }
+
+const std::vector<PluginFile>& plugin_files() { return immortal<Loader>().load(true); }
 
 }  // namespace narrowcast::runtime

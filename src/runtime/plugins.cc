@@ -6,6 +6,7 @@
 
 #include "formats/names.h"
 #include "runtime/check.h"
+#include "runtime/fallback.h"
 
 // The built-in back end: a plug-in like any other, but linked in.
 extern "C" const nc_plugin* narrowcast_cpu_plugin();
@@ -109,6 +110,7 @@ class Registry {
       device.table = table;
       device.info = infos[ordinal];
       device.ordinal = ordinal++;
+      if (device.name != "cpu") device.fallback = make_fallback(device);
       for (const nc_provider& provider : providers) {
         if (serves(provider, table.kind)) device.own_providers.push_back(&provider);
       }
@@ -161,7 +163,7 @@ class Registry {
 void add_plugin(const nc_plugin* plugin) { immortal<Registry>().add(plugin); }
 
 Providers providers_of(Device device) {
-  plugin_files();
+  load_providers();
   return immortal<Registry>().providers(state_of(device));
 }
 

@@ -17,6 +17,7 @@ struct DeviceState {
   nc_device_table table{};
   nc_device_info info{};
   Providers own_providers;  // those that came with the device; they give the defaults
+  nc_provider fallback{};   // for what no provider takes; empty on the CPU
   Allocator allocator;
   TurnLock timing;  // two measurements at once would spoil each other
 };
@@ -44,7 +45,10 @@ struct PluginFile {
   std::string problem;  // why it did not
 };
 
-// Loads the plug-in folders, the first time, and says what became of each file.
+// Loads the plug-in folders, the first time, but not their devices/ folders: a process that uses
+// only the CPU never starts a GPU's driver.
+void load_providers();
+// Loads those too, and says what became of each file.
 const std::vector<PluginFile>& plugin_files();
 // Where the plug-ins that came with this build are.
 std::vector<std::string> installed_plugin_folders();

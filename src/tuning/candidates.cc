@@ -27,7 +27,9 @@ std::vector<Candidate> all_candidates(const runtime::Call& call) {
                 fmt::format("a provider could not list its kernels: {}", error.what()));
     }
   }
-  return all;
+  const Device device = call.stream().device();
+  if (!all.empty() || device == Device()) return all;
+  return runtime::list_candidates(runtime::state_of(device).fallback, problem);
 }
 
 bool answers_to(const Candidate& candidate, std::string_view name) {

@@ -113,6 +113,7 @@ class Chooser {
   }
 
   KernelPointer choose() {
+    if (candidates_.front().provider == &device().fallback) return default_kernel();
     if (!settings_.kernel.empty() && candidates_.size() == 1) {
       explain("NARROWCAST_KERNEL forces {}", name_of(candidates_.front()));
       return default_kernel();

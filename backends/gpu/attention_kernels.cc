@@ -1,0 +1,314 @@
+// Causal attention in tiles of 64 queries by 64 keys, which never stores the scores. A block
+// writes 64 columns of its tile's output, so a head may be of any depth. No atomics: each gradient
+// has one owner, who sums in a fixed order.
+#include "gpu/gemm_tiled.h"
+#include "gpu/ops.h"
+
+namespace narrowcast::gpu {
+namespace {
+
+constexpr int kTile = 64;
+using Square = TiledProduct<kTile, kTile>;
+constexpr int kPartSide = Square::kRows;
+using Part = float[kPartSide * kPartSide];  // a thread's part of a tile, row-major
+constexpr float kNone = -__builtin_huge_valf();
+
+// A tensor of [B,T,H,D].
+struct Heads {
+  float* data;
+  int64_t batch_step;
+  int64_t head_step;
+  Lines rows;     // of one head, along D
+  Lines columns;  // and along T
+
+  explicit Heads(const nc_tensor& t)
+      : data(static_cast<float*>(t.data)),
+        batch_step(t.strides[0]),
+        head_step(t.strides[2]),
+        rows{.data = t.data, .line_step = t.strides[1], .depth_step = 1},
+        columns{.data = t.data, .line_step = 1, .depth_step = t.strides[1]} {}
+};
+
+// Up to 64 rows of one head.
+struct Slab {
+  int64_t batch;
+  int64_t head;
+  int64_t first;
+  int count;
+
+  NC_DEVICE int64_t offset_in(const Heads& x) const {
+    return batch * x.batch_step + head * x.head_step + first * x.rows.line_step;
+  }
+};
+
+struct AttentionShared {
+  Square::Shared panels;
+  FloatPanel<kTile, kTile>::Shared weights;  // as [column][row]
+};
+
+struct Shape {
+  int64_t batches;
+  int64_t length;
+  int64_t heads;
+  int64_t key_heads;
+  int64_t depth;
+  float scale;
+
+  Shape(const nc_tensor& q, const nc_tensor& k)
+      : batches(q.shape[0]),
+        length(q.shape[1]),
+        heads(q.shape[2]),
+        key_heads(k.shape[2]),
+        depth(q.shape[3]),
+        scale(static_cast<float>(1 / std::sqrt(static_cast<double>(depth)))) {}
+
+  int64_t blocks(int64_t head_count) const {
+    return batches * head_count * ceil_div(length, kTile) * ceil_div(depth, kTile);
+  }
+
+  NC_DEVICE Slab slab(int64_t batch, int64_t head, int64_t first) const {
+    return {batch, head, first, static_cast<int>(smaller<int64_t>(length - first, kTile))};
+  }
+  // The rows that a block writes, and its first column.
+  NC_DEVICE Slab slab_of(int64_t block, int64_t head_count, int64_t& first_column) const {
+    const int64_t chunks = ceil_div(depth, kTile);
+    const int64_t slabs = ceil_div(length, kTile);
+    const int64_t head = block / chunks / slabs;
+    first_column = block % chunks * kTile;
+    return slab(head / head_count, head % head_count, block / chunks % slabs * kTile);
+  }
+  NC_DEVICE int64_t sharing() const { return heads / key_heads; }
+  // Into a tensor of [B,H,T].
+  NC_DEVICE int64_t row_index(const Slab& queries, int row) const {
+    return (queries.batch * heads + queries.head) * length + queries.first + row;
+  }
+
+  // The products of all rows of one slab with all of another.
+  NC_DEVICE void dot(AttentionShared& shared, const Heads& x, const Slab& down, const Heads& y,
+                     const Slab& across, Part& dots) const {
+    NC_UNROLL
+    for (float& value : dots) value = 0;
+    const Place first = Square::place(0);
+    Square::add(shared.panels, {x.rows, down.offset_in(x), down.count},
+                {y.rows, across.offset_in(y), across.count}, depth,
+                first.row < down.count && first.col < across.count, dots);
+  }
+
+  // Adds the rows of a slab, under a tile of weights, to `sums`.
+  NC_DEVICE void add_weighted(AttentionShared& shared, const Part& weights, const Heads& x,
+                              const Slab& rows, int64_t first_column, Part& sums) const {
+    NC_UNROLL
+    for (int i = 0; i < kPartSide * kPartSide; ++i) {
+      const auto [row, col] = Square::place(i);
+      shared.weights.at[col][row] = weights[i];
+    }
+    const auto columns = static_cast<int>(smaller<int64_t>(depth - first_column, kTile));
+    Square::PanelB panel(x.columns, rows.offset_in(x) + first_column, columns);
+    NC_ROLLED
+    for (int first = 0; first < rows.count; first += Square::kDepth) {
+      panel.fetch(first, rows.count);
+      panel.publish(shared.panels.b);
+      barrier();
+      if (Square::place(0).col < columns) {
+        NC_UNROLL
+        for (int k = 0; k < Square::kDepth; ++k) {
+          Square::add_outer(shared.weights.at[first + k], shared.panels.b.at[k], sums);
+        }
+      }
+      barrier();
+    }
+  }
+
+  NC_DEVICE void store(const Part& values, const Heads& x, const Slab& rows,
+                       int64_t first_column) const {
+    NC_UNROLL
+    for (int i = 0; i < kPartSide * kPartSide; i += kPartSide) {
+      const auto [row, col] = Square::place(i);
+      if (row >= rows.count || first_column + col >= depth) continue;
+      store_four({{values[i], values[i + 1], values[i + 2], values[i + 3]}},
+                 x.data + rows.offset_in(x) + row * x.rows.line_step + first_column + col,
+                 depth - first_column - col);
+    }
+  }
+};
+
+NC_DEVICE bool can_see(const Slab& queries, int query, const Slab& keys, int key) {
+  return query < queries.count && keys.first + key <= queries.first + query;
+}
+
+struct Forward {
+  using Shared = AttentionShared;
+  Shape shape;
+  Heads q, k, v, y;
+  float* log_sums;
+
+  NC_DEVICE void operator()(Shared& shared, int64_t block) const {
+    int64_t column = 0;
+    const Slab queries = shape.slab_of(block, shape.heads, column);
+    Part sums = {};
+    // The lowest float in place of -Inf keeps a row that has seen nothing yet free of NaN.
+    float largest[kPartSide];
+    float totals[kPartSide] = {};
+    NC_UNROLL
+    for (float& value : largest) value = -formats::kFloatMax;
+
+    for (int64_t first = 0; first <= queries.first; first += kTile) {
+      const Slab keys = shape.slab(queries.batch, queries.head / shape.sharing(), first);
+      Part weights;
+      shape.dot(shared, q, queries, k, keys, weights);
+      NC_UNROLL
+      for (int r = 0; r < kPartSide; ++r) {
+        float top = largest[r];
+        NC_UNROLL
+        for (int i = r * kPartSide; i < (r + 1) * kPartSide; ++i) {
+          const auto [query, key] = Square::place(i);
+          weights[i] = can_see(queries, query, keys, key) ? weights[i] * shape.scale : kNone;
+          top = fmaxf(top, weights[i]);
+        }
+        top = across_lanes(top, Largest(), kSide);
+        const float shrink = expf(largest[r] - top);
+        largest[r] = top;
+        totals[r] *= shrink;
+        NC_UNROLL
+        for (int i = r * kPartSide; i < (r + 1) * kPartSide; ++i) {
+          weights[i] = expf(weights[i] - top);
+          totals[r] += weights[i];
+          sums[i] *= shrink;
+        }
+      }
+      shape.add_weighted(shared, weights, v, keys, column, sums);
+    }
+
+    NC_UNROLL
+    for (int r = 0; r < kPartSide; ++r) {
+      const float total = across_lanes(totals[r], Sum(), kSide);
+      NC_UNROLL
+      for (int c = 0; c < kPartSide; ++c) sums[r * kPartSide + c] /= total;
+      const auto [row, col] = Square::place(r * kPartSide);
+      if (row < queries.count && column + col == 0) {
+        log_sums[shape.row_index(queries, row)] = largest[r] + logf(total);
+      }
+    }
+    shape.store(sums, y, queries, column);
+  }
+};
+
+// Each query's dy . y, which is the mean of its weights' gradients.
+struct MeanGradient {
+  Shape shape;
+  Heads dy, y;
+  float* means;
+
+  NC_DEVICE void operator()(int64_t i) const {
+    const int64_t head = i / shape.length;
+    const Slab row = {head / shape.heads, head % shape.heads, i % shape.length, 1};
+    float sum = 0;
+    for (int64_t c = 0; c < shape.depth; c += 4) {
+      const FourFloats a = load_four(dy.data + row.offset_in(dy) + c, shape.depth - c);
+      const FourFloats b = load_four(y.data + row.offset_in(y) + c, shape.depth - c);
+      NC_UNROLL
+      for (int j = 0; j < 4; ++j) sum = fmaf(a.item[j], b.item[j], sum);
+    }
+    means[i] = sum;
+  }
+};
+
+struct Backward {
+  Shape shape;
+  Heads dy, q, k, v, dq, dk, dv;
+  const float* log_sums;
+  const float* means;
+
+  // Turns q . k into the weight, and dy . v into the gradient of q . k.
+  NC_DEVICE void differentiate(const Slab& queries, int query, const Slab& keys, int key,
+                               float& weight, float& gradient) const {
+    if (!can_see(queries, query, keys, key)) {
+      weight = gradient = 0;
+      return;
+    }
+    const int64_t row = shape.row_index(queries, query);
+    weight = expf(weight * shape.scale - log_sums[row]);
+    gradient = weight * (gradient - means[row]) * shape.scale;
+  }
+};
+
+struct QueryGradients : Backward {
+  using Shared = AttentionShared;
+
+  NC_DEVICE void operator()(Shared& shared, int64_t block) const {
+    int64_t column = 0;
+    const Slab queries = shape.slab_of(block, shape.heads, column);
+    Part sums = {};
+    for (int64_t first = 0; first <= queries.first; first += kTile) {
+      const Slab keys = shape.slab(queries.batch, queries.head / shape.sharing(), first);
+      Part weights;
+      Part gradients;
+      shape.dot(shared, q, queries, k, keys, weights);
+      shape.dot(shared, dy, queries, v, keys, gradients);
+      NC_UNROLL
+      for (int i = 0; i < kPartSide * kPartSide; ++i) {
+        const auto [query, key] = Square::place(i);
+        differentiate(queries, query, keys, key, weights[i], gradients[i]);
+      }
+      shape.add_weighted(shared, gradients, k, keys, column, sums);
+    }
+    shape.store(sums, dq, queries, column);
+  }
+};
+
+struct KeyGradients : Backward {
+  using Shared = AttentionShared;
+
+  NC_DEVICE void operator()(Shared& shared, int64_t block) const {
+    int64_t column = 0;
+    const Slab keys = shape.slab_of(block, shape.key_heads, column);
+    Part key_sums = {};
+    Part value_sums = {};
+    for (int64_t member = 0; member < shape.sharing(); ++member) {
+      for (int64_t first = keys.first; first < shape.length; first += kTile) {
+        const Slab queries = shape.slab(keys.batch, keys.head * shape.sharing() + member, first);
+        Part weights;
+        Part gradients;
+        shape.dot(shared, k, keys, q, queries, weights);
+        shape.dot(shared, v, keys, dy, queries, gradients);
+        NC_UNROLL
+        for (int i = 0; i < kPartSide * kPartSide; ++i) {
+          const auto [key, query] = Square::place(i);
+          differentiate(queries, query, keys, key, weights[i], gradients[i]);
+        }
+        shape.add_weighted(shared, weights, dy, queries, column, value_sums);
+        shape.add_weighted(shared, gradients, q, queries, column, key_sums);
+      }
+    }
+    shape.store(key_sums, dk, keys, column);
+    shape.store(value_sums, dv, keys, column);
+  }
+};
+
+void attention(Queue& queue, const nc_problem& p) {
+  const nc_tensor* t = p.tensors;
+  const Shape shape(t[0], t[1]);
+  launch(queue, shape.blocks(shape.heads),
+         Forward{shape, Heads(t[0]), Heads(t[1]), Heads(t[2]), Heads(t[3]), data_of(p, 4)});
+}
+
+void attention_backward(Queue& queue, const nc_problem& p) {
+  const nc_tensor* t = p.tensors;
+  const Shape shape(t[1], t[2]);
+  const int64_t queries = shape.batches * shape.heads * shape.length;
+  auto* means = queue.take<float>(queries);
+  launch_each(queue, queries, MeanGradient{shape, Heads(t[0]), Heads(t[4]), means});
+  const Backward all = {shape,       Heads(t[0]), Heads(t[1]), Heads(t[2]),   Heads(t[3]),
+                        Heads(t[6]), Heads(t[7]), Heads(t[8]), data_of(p, 5), means};
+  launch(queue, shape.blocks(shape.heads), QueryGradients{all});
+  launch(queue, shape.blocks(shape.key_heads), KeyGradients{all});
+}
+
+constexpr PlainOp kAttentionOps[] = {{NC_OP_ATTENTION, attention},
+                                     {NC_OP_ATTENTION_BACKWARD, attention_backward}};
+
+}  // namespace
+
+std::span<const PlainOp> attention_ops() { return kAttentionOps; }
+
+}  // namespace narrowcast::gpu

@@ -1,0 +1,147 @@
+// Our own GEMM kernels: which there are, and in what order they are offered.
+#include <algorithm>
+
+#include "gpu/gemm_tiled.h"
+#include "gpu/ops.h"
+
+#ifdef NC_MATRIX_UNITS
+#include "gpu/gemm_matrix.h"
+#endif
+
+namespace narrowcast::gpu {
+namespace {
+
+struct CheckOffsets {
+  Groups groups;
+  int32_t* fault;
+
+  NC_DEVICE void operator()(int64_t g) const {
+    const int64_t least = g + 1 == groups.count ? groups.size : g == 0 ? 0 : groups.ends[g - 1];
+    if (groups.ends[g] < least || groups.ends[g] > groups.size) *fault = kBadOffsets;
+  }
+};
+
+Lines lines_for(const GemmOperand& operand, int dtype, Queue& queue) {
+  const bool can_read = dtype == NC_F32 || operand.as_given().depth_step == 1;
+  return operand.is_ready_as(dtype) && can_read ? operand.as_given()
+                                                : operand.staged_as(dtype, queue);
+}
+
+GemmJob job_of(const nc_problem& problem, const Lines& a, const Lines& b) {
+  const auto& d = problem.tensors[NC_GEMM_D].shape;
+  return {a,
+          b,
+          Output(problem),
+          problem.op,
+          groups_of(problem),
+          d[0],
+          d[1],
+          d[2],
+          problem.tensors[NC_GEMM_A].shape[2]};
+}
+
+GemmJob staged_job(Queue& queue, const nc_problem& problem, int dtype) {
+  if (const Groups groups = groups_of(problem); groups.count > 0) {
+    launch_each(queue, groups.count, CheckOffsets{groups, queue.fault()});
+  }
+  const Lines a = lines_for({problem, NC_GEMM_A}, dtype, queue);
+  return job_of(problem, a, lines_for({problem, NC_GEMM_B}, dtype, queue));
+}
+
+template <class Kernel>
+void enqueue(Queue& queue, const nc_problem& problem) {
+  const GemmJob job = staged_job(queue, problem, Kernel::kOperandType);
+  launch(queue, job.tile_count(Kernel::kTileHeight, Kernel::kTileWidth), Kernel{job});
+}
+
+// Lists one family, ranked by a model: blocks run in rounds of one to a compute unit, and a block
+// costs its outputs and the lines that it loads.
+template <class... Kernel>
+void add_family(const nc_problem& problem, const std::string& name, uint32_t flags,
+                std::vector<Method>& kernels) {
+  constexpr int kOutputsPerLine = 32;
+  const GemmJob job = job_of(problem, {}, {});
+  std::vector<std::pair<int64_t, Method>> family;
+  const auto add = [&](int height, int width, void (*run)(Queue&, const nc_problem&)) {
+    const int64_t rounds = ceil_div(job.tile_count(height, width), problem.parallelism);
+    family.push_back(
+        {rounds * (height * width + kOutputsPerLine * (height + width)),
+         {name + '_' + std::to_string(height) + 'x' + std::to_string(width), flags, run}});
+  };
+  (add(Kernel::kTileHeight, Kernel::kTileWidth, enqueue<Kernel>), ...);
+  std::stable_sort(family.begin(), family.end(),
+                   [](const auto& a, const auto& b) { return a.first < b.first; });
+  for (const auto& entry : family) kernels.push_back(entry.second);
+}
+
+#ifdef NC_MATRIX_UNITS
+template <class Unit>
+void add_matrix_family(const nc_problem& problem, std::vector<Method>& kernels) {
+  const DeviceFacts& facts = facts_of(problem.device);
+  if (facts.lanes != Unit::kLanes || !vendor::has_unit(Unit(), facts.architecture)) return;
+  add_family<MatrixGemm<Unit, 128, 128>, MatrixGemm<Unit, 64, 64>, MatrixGemm<Unit, 32, 128>>(
+      problem, Unit::kName, 0, kernels);
+}
+
+template <class... Unit>
+void add_matrix_families(const nc_problem& problem, std::vector<Method>& kernels) {
+  (add_matrix_family<Unit>(problem, kernels), ...);
+}
+#endif
+
+struct FinishSums {
+  GemmJob job;
+  const float* sums;
+
+  NC_DEVICE void operator()(int64_t i) const {
+    const int64_t line = i / job.n;
+    const Finisher finisher(job.out, line / job.m, job.a, job.b, 0, job.k);
+    finisher.write(line % job.m, i - line * job.n, sums[i]);
+  }
+};
+
+struct TileScales {
+  const uint8_t* from;
+  uint8_t* to;
+  int64_t lines;
+  int64_t blocks;
+
+  // Within a tile, the scale of a line and a block is at line % 32 * 16 + line / 32 * 4 + block.
+  NC_DEVICE void operator()(int64_t i) const {
+    const int64_t tile = i / 512;
+    const int64_t tiles_across = ceil_div(blocks, 4);
+    const int64_t line = tile / tiles_across * 128 + i % 16 / 4 * 32 + i % 512 / 16;
+    const int64_t block = tile % tiles_across * 4 + i % 4;
+    to[i] = line < lines && block < blocks ? from[line * blocks + block] : 0;
+  }
+};
+
+}  // namespace
+
+std::vector<Method> gemm_methods(const nc_problem& problem) {
+  std::vector<Method> kernels;
+#ifdef NC_MATRIX_UNITS
+  if (GemmOperand(problem, NC_GEMM_A).is_exact_in(NC_BF16) &&
+      GemmOperand(problem, NC_GEMM_B).is_exact_in(NC_BF16)) {
+    add_matrix_families<NC_MATRIX_UNITS>(problem, kernels);
+  }
+#endif
+  add_family<TiledGemm<128, 128>, TiledGemm<64, 64>, TiledGemm<16, 64>>(
+      problem, "tiled", NC_CANONICAL_ORDER, kernels);
+  return kernels;
+}
+
+void finish_gemm(const Queue& queue, const nc_problem& problem, const float* sums, const Lines& a,
+                 const Lines& b) {
+  const GemmJob job = job_of(problem, a, b);
+  launch_each(queue, job.batches * job.m * job.n, FinishSums{job, sums});
+}
+
+const void* tile_scales(Queue& queue, const void* scales, int64_t lines, int64_t blocks) {
+  const int64_t count = round_up(lines, 128) * round_up(blocks, 4);
+  auto* tiled = queue.take<uint8_t>(count);
+  launch_each(queue, count, TileScales{static_cast<const uint8_t*>(scales), tiled, lines, blocks});
+  return tiled;
+}
+
+}  // namespace narrowcast::gpu

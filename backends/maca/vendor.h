@@ -1,0 +1,55 @@
+// MetaX's words for the shared GPU source. There is no NC_MATRIX_UNITS, since the fragment layouts
+// of its matrix instructions are not published; mcBLAS uses them for us.
+#pragma once
+
+#ifdef __MACACC__
+#include <mcr/mc_runtime.h>
+#else
+#include <mccl.h>
+#include <mcr/mc_runtime_api.h>
+#define NC_COLLECTIVES(name) mccl##name
+#endif
+
+#include <string>
+
+#define NC_API(name) mc##name
+
+namespace narrowcast::gpu::vendor {
+
+inline constexpr const char* kRuntimeLibrary = "libmcruntime";
+inline constexpr int64_t kMostBlocks = 1 << 23;
+
+using Properties = mcDeviceProp_t;
+inline std::string architecture(const Properties& device) {
+  return "xcore" + std::to_string(device.major) + '.' + std::to_string(device.minor);
+}
+// It only sizes the tuner's copies of an operand, so a guess will do where there is no answer.
+inline uint64_t cache_bytes(const Properties& /*device*/, int ordinal) {
+  int bytes = 0;
+  const bool knows =
+      mcDeviceGetAttribute(&bytes, mcDeviceAttributeL2CacheSize, ordinal) == mcSuccess;
+  return knows ? bytes : 8 << 20;
+}
+inline mcError_t allocate_pinned(void** memory, size_t bytes) {
+  return mcMallocHost(memory, bytes);
+}
+#ifdef NC_COLLECTIVES
+// Some releases lack mcclCommAbort, and destroying could wait for a lost rank. So it is left.
+inline mcclResult_t abandon(mcclComm_t /*ranks*/) { return mcclSuccess; }
+#endif
+
+#ifdef __MACACC__
+#define NC_DEVICE __device__ __forceinline__
+#define NC_KERNEL_ARGUMENT(type) const type
+#define NC_LAUNCH(kernel, blocks, threads, stream, ...) \
+  mcLaunchKernelGGL((kernel), dim3(blocks), dim3(threads), 0, stream, __VA_ARGS__)
+
+NC_DEVICE constexpr int lane_count() { return 64; }
+
+template <class T>
+NC_DEVICE T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(~uint64_t{0}, value, distance);
+}
+#endif
+
+}  // namespace narrowcast::gpu::vendor

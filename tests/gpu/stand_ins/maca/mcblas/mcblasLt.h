@@ -1,0 +1,5 @@
+#pragma once
+
+#include "lt.h"
+
+NC_NAME_LT(mcblas, MCBLAS);
