@@ -11,7 +11,8 @@
 namespace narrowcast::cli {
 namespace {
 
-constexpr std::array kStopSignals = {SIGINT, SIGTERM};
+// mpirun passes the last one on, whereas it follows the others with SIGKILL after a second.
+constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGUSR1};
 // `timeout` and launchers signal both a process and its group, which is one request.
 constexpr int64_t kEchoMilliseconds = 1000;
 

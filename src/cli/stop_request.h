@@ -5,8 +5,8 @@
 
 namespace narrowcast::cli {
 
-// While it lives, Ctrl-C and SIGTERM only ask the program to stop. Another one, a second or more
-// after the first, ends the process as usual.
+// While it lives, Ctrl-C, SIGTERM and SIGUSR1 only ask the program to stop. Another one, a second
+// or more after the first, ends the process as usual.
 class StopRequest {
  public:
   StopRequest();
@@ -17,7 +17,7 @@ class StopRequest {
   static bool has_come();
 
  private:
-  std::array<struct sigaction, 2> earlier_{};
+  std::array<struct sigaction, 3> earlier_{};
 };
 
 }  // namespace narrowcast::cli

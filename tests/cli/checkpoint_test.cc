@@ -89,10 +89,10 @@ TEST_F(Checkpoint, ARunKilledAtRandomMomentsEndsOnTheSameBits) {
                                    "narrowcast.json", "optimizer-60.safetensors"}));
 }
 
-TEST_F(Checkpoint, CtrlCAndSigtermSaveTheLastStep) {
+TEST_F(Checkpoint, SignalsSaveTheLastStep) {
   const Words endless = training(1'000'000, "run") + Words{"--resume"};
   int64_t next_step = 1;
-  for (const int signal : {SIGINT, SIGTERM}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
     const pid_t child = start(Words{PROGRAM} + endless);
     await_steps(2);
     kill(child, signal);
@@ -191,8 +191,9 @@ class TwoRanks : public Checkpoint {
  protected:
   void SetUp() override {
     if (std::string_view(MPIEXEC).empty()) GTEST_SKIP() << "MPI was not found";
-    // Open MPI leaks by design. The second spares each start a search for network adapters.
-    environment_ = environment_ + Words{"ASAN_OPTIONS=detect_leaks=0", "OMPI_MCA_pml=ob1"};
+    // Open MPI leaks by design. The others spare it a search for adapters, and pauses.
+    environment_ = environment_ + Words{"ASAN_OPTIONS=detect_leaks=0", "OMPI_MCA_pml=ob1",
+                                        "OMPI_MCA_odls_base_sigkill_timeout=0"};
   }
 
   // Each rank runs `script` first.
