@@ -27,6 +27,9 @@ using Vec = hn::Vec<Tag<T>>;
 template <class T>
 inline constexpr int64_t kLanes = HWY_LANES(T);
 
+inline constexpr bool kHas32Registers =
+    HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3);
+
 template <class T>
 HWY_INLINE Vec<T> all(T value) {
   return hn::Set(Tag<T>(), value);
@@ -109,6 +112,28 @@ HWY_INLINE void accumulate(Vec<float> a, Vec<float> b, Vec<float>& sum) {
   sum.raw = raw;
 #else
   sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
+// Reduces each of four vectors of 32-bit lanes, for little more than the price of one.
+template <class V, class Combine>
+HWY_INLINE void reduce_four(const V* v, hn::TFromV<V>* results, const Combine& combine) {
+  const hn::DFromV<V> d;
+#if HWY_TARGET == HWY_SCALAR
+  for (int i = 0; i < 4; ++i) hn::StoreU(v[i], d, results + i);
+  static_cast<void>(combine);
+#else
+  using T = hn::TFromV<V>;
+  const auto fold = [&](V x, V y) HWY_ATTR NC_INLINE_LAMBDA {
+    return combine(hn::InterleaveLower(d, x, y), hn::InterleaveUpper(d, x, y));
+  };
+  HWY_ALIGN std::array<T, kLanes<T>> lanes;
+  hn::Store(fold(fold(v[0], v[2]), fold(v[1], v[3])), d, lanes.data());
+  const hn::FixedTag<T, 4> four;
+  auto all_four = hn::Load(four, lanes.data());
+  for (int64_t i = 4; i < kLanes<T>; i += 4)
+    all_four = combine(all_four, hn::Load(four, &lanes[i]));
+  hn::StoreU(all_four, four, results);
 #endif
 }
 

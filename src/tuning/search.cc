@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "runtime/event.h"
 
@@ -67,8 +68,10 @@ class Race {
       return effort_.exhaustive || runtime::Event(stream_).seconds_since(start) < budget;
     };
 
+    const std::vector<Runner*> order = providers_in_turns();
     for (size_t round = 0; round < kDropFactors.size() && !cut_short_ && is_open(); ++round) {
-      for (Runner& runner : runners_) {
+      for (Runner* next : order) {
+        Runner& runner = *next;
         if (!runner.is_racing() || runner.samples.size() > round) continue;
         cut_short_ = !has_time();
         if (cut_short_) break;
@@ -83,6 +86,17 @@ class Race {
   }
 
  private:
+  // So that a short race still meets every provider's best guess.
+  std::vector<Runner*> providers_in_turns() {
+    std::map<const nc_provider*, int> listed;
+    std::multimap<int, Runner*> by_place;
+    for (Runner& runner : runners_) by_place.emplace(listed[runner.candidate.provider]++, &runner);
+    std::vector<Runner*> order;
+    order.reserve(by_place.size());
+    for (const auto& [place, runner] : by_place) order.push_back(runner);
+    return order;
+  }
+
   static void reject(Runner& runner, Status status, std::string reason) {
     runner.result.status = status;
     runner.result.reason = std::move(reason);

@@ -14,7 +14,7 @@ namespace narrowcast::tuning {
 // challenger that is ahead at the end is still verified.
 struct Effort {
   double seconds = 1;
-  double runs = 8;  // a large problem may take this many times its default kernel's time instead
+  double runs = 6;  // a large problem may take this many times its default kernel's time instead
   double most_seconds = std::numeric_limits<double>::infinity();  // overrules both
   bool exhaustive = false;  // verify every candidate and time it in every round, without a budget
   // Told whose code is about to run, so that a crash or a hang can be laid at its door.

@@ -74,6 +74,13 @@ TEST_F(Search, OnlyTheFastestOfACloseFieldGoOn) {
   EXPECT_EQ(runs_of("15"), 5);
 }
 
+TEST_F(Search, AShortRaceMeetsEveryProvider) {
+  for (int i = 0; i < 40; ++i) mock().own.kernels.push_back({std::to_string(i), 0.1});
+  mock().guest.kernels = {{"best", 0.05}};
+  EXPECT_EQ(Problem{}.run(), "guest/best");
+  EXPECT_FALSE(only_record().outcome.complete);
+}
+
 TEST_F(Search, AFastImpostorKnocksNobodyOut) {
   mock().own.kernels = {{"default", 4e-3}, {"impostor", 1e-4, Method::tf32_a}, {"good", 3e-3}};
   EXPECT_EQ(Problem{}.run(), "mock/good");

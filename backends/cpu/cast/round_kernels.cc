@@ -338,6 +338,22 @@ HWY_INLINE auto lane_maxima(const T* data, int64_t rows, int64_t cols, int64_t s
   return top;
 }
 
+// The usual blocks, four at a time. Returns how many columns it did.
+template <int64_t kBlock>
+HWY_INLINE int64_t maxima_in_fours(const float* row, int64_t cols, float* maxima) {
+  int64_t c = 0;
+  for (; c + 4 * kBlock <= cols; c += 4 * kBlock) {
+    std::array<Vec<int32_t>, 4> tops;
+    HWY_UNROLL(4)
+    for (int i = 0; i < 4; ++i) tops[i] = lane_maxima(row + c + i * kBlock, 1, kBlock, 0);
+    std::array<int32_t, 4> bits;
+    reduce_four(tops.data(), bits.data(),
+                [](auto x, auto y) HWY_ATTR NC_INLINE_LAMBDA { return hn::Max(x, y); });
+    std::memcpy(maxima + c / kBlock, bits.data(), sizeof bits);
+  }
+  return c;
+}
+
 template <class T>
 void block_maxima(Tile<const T> tile, const BlockGrid& blocks, T* maxima) {
   const Tag<T> d;
@@ -357,7 +373,15 @@ void block_maxima(Tile<const T> tile, const BlockGrid& blocks, T* maxima) {
       maxima += tile.cols;
       continue;
     }
-    for (int64_t c = 0, c_end = blocks.cols - blocks.col_phase; c < tile.cols;
+    int64_t done = 0;
+    if constexpr (sizeof(T) == 4) {
+      if (rows == 1 && blocks.col_phase == 0) {
+        if (blocks.cols == 16) done = maxima_in_fours<16>(tile.row(r), tile.cols, maxima);
+        if (blocks.cols == 32) done = maxima_in_fours<32>(tile.row(r), tile.cols, maxima);
+        maxima += done / blocks.cols;
+      }
+    }
+    for (int64_t c = done, c_end = done + blocks.cols - blocks.col_phase; c < tile.cols;
          c = c_end, c_end += blocks.cols) {
       const auto top =
           lane_maxima(tile.row(r) + c, rows, std::min(c_end, tile.cols) - c, tile.stride);

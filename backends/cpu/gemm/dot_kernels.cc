@@ -15,11 +15,7 @@ namespace {
 using V = Vec<float>;
 constexpr int64_t kWidth = kLanes<float>;
 
-#if HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
-constexpr int kMostRows = 8;
-#else
-constexpr int kMostRows = 4;
-#endif
+constexpr int kMostRows = kHas32Registers ? 8 : 4;
 
 // A row of B. It asks for the same place `below` rows further on, where the next tile will read.
 struct ValueRow {
@@ -102,24 +98,6 @@ struct CodeRow {
 };
 #endif
 
-// The sums of four vectors, for little more than the price of one.
-HWY_INLINE void sum_four(const V* v, float* totals) {
-#if HWY_TARGET == HWY_SCALAR
-  for (int i = 0; i < 4; ++i) totals[i] = sum_of(v[i]);
-#else
-  const Tag<float> d;
-  const auto fold = [&](V x, V y) HWY_ATTR NC_INLINE_LAMBDA {
-    return hn::Add(hn::InterleaveLower(d, x, y), hn::InterleaveUpper(d, x, y));
-  };
-  HWY_ALIGN std::array<float, kWidth> lanes;
-  hn::Store(fold(fold(v[0], v[2]), fold(v[1], v[3])), d, lanes.data());
-  const hn::FixedTag<float, 4> four;
-  auto sum = hn::Load(four, lanes.data());
-  for (int64_t i = 4; i < kWidth; i += 4) sum = hn::Add(sum, hn::Load(four, &lanes[i]));
-  hn::StoreU(sum, four, totals);
-#endif
-}
-
 // Rows beyond the end of A or B repeat the last, and their sums are dropped.
 template <class Row, int kRows, int kCols>
 HWY_NOINLINE void dot_tile(Tile<const float> a, const typename Row::Rows& b, int64_t first,
@@ -149,7 +127,10 @@ HWY_NOINLINE void dot_tile(Tile<const float> a, const typename Row::Rows& b, int
 
   std::array<float, kSums> totals;
   HWY_UNROLL(8)
-  for (int i = 0; i < kSums; i += 4) sum_four(&sums[i], &totals[i]);
+  for (int i = 0; i < kSums; i += 4) {
+    reduce_four(&sums[i], &totals[i],
+                [](auto x, auto y) HWY_ATTR NC_INLINE_LAMBDA { return hn::Add(x, y); });
+  }
   for (int64_t i = 0; i < std::min<int64_t>(kRows, a.rows); ++i) {
     for (int j = 0; j < kCols; ++j) {
       if (first + j < out.cols) out.row(i)[first + j] += totals[i * kCols + j];

@@ -1,6 +1,7 @@
 // Brings any output to the form that the drivers need, and picks the driver.
 #include "cpu/gemm/gemm.h"
 
+#include "cpu/device.h"
 #include "cpu/gemm/drivers.h"
 #include "cpu/op.h"
 #include "cpu/threads.h"
@@ -17,6 +18,14 @@ int64_t staging_floats(const nc_problem& problem) {
   const nc_tensor& d = problem.tensors[NC_GEMM_D];
   if (has_dense_float_rows(d) && has_dense_float_rows(problem.tensors[NC_GEMM_C])) return 0;
   return formats::round_up(formats::element_count(d), 16);
+}
+
+// In a grouped sum, most groups' D is.
+bool is_written_once(const nc_problem& problem, const Schedule& schedule) {
+  const int64_t groups =
+      problem.op == NC_OP_GEMM_GROUPED_K ? problem.tensors[NC_GEMM_D].shape[0] : 1;
+  return problem.tensors[NC_GEMM_C].dtype == NC_ABSENT && staging_floats(problem) == 0 &&
+         problem.tensors[NC_GEMM_A].shape[2] <= groups * schedule.depth;
 }
 
 // Calls `body(batch, row, tile)` on bands of a dense fp32 array of D's shape.
@@ -79,13 +88,16 @@ void run_gemm(const nc_problem& problem, const Schedule& schedule, void* workspa
   const nc_tensor& c = problem.tensors[NC_GEMM_C];
   const nc_tensor& d = problem.tensors[NC_GEMM_D];
   const void* bias = problem.op == NC_OP_GEMM ? problem.tensors[NC_GEMM_BIAS].data : nullptr;
+  const bool is_large =
+      formats::element_count(d) * formats::bytes_of(d.dtype) > caches().last_level;
   const Output output = {static_cast<float*>(d.data),
                          d.strides[1],
                          static_cast<const float*>(c.data),
                          c.strides[1],
                          static_cast<const float*>(bias),
                          params.alpha,
-                         params.beta};
+                         params.beta,
+                         is_written_once(problem, schedule) && is_large};
   const GemmJob job = {problem,
                        schedule,
                        GemmSizes(problem),

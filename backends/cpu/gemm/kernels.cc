@@ -28,26 +28,48 @@ constexpr std::array kTiles = {kFirstTile<8, 3>, kTile<12, 2>, kTile<6, 4>};
 constexpr std::array kTiles = {kFirstTile<6, 2>, kTile<4, 3>};
 #endif
 
-template <int kDepth>
-HWY_INLINE void stream_rows(Tile<const float> a, Tile<const float> b, int64_t k, Tile<float> sums) {
+template <int kRows, int kDepth>
+HWY_NOINLINE void stream_rows(Tile<const float> a, Tile<const float> b, Tile<float> sums) {
   const Tag<float> d;
-  for (int64_t i = 0; i < a.rows; ++i) {
-    std::array<V, kDepth> left;
-    for (int s = 0; s < kDepth; ++s) left[s] = all(a.row(i)[k + s]);
-    float* HWY_RESTRICT row = sums.row(i);
-    for_each_vector<float>(b.cols, [&](int64_t c, auto io) HWY_ATTR NC_INLINE_LAMBDA {
-      V sum = hn::LoadU(d, row + c);
-      HWY_UNROLL(8)
-      for (int s = 0; s < kDepth; ++s) sum = hn::MulAdd(left[s], io.load(b.row(k + s) + c), sum);
-      hn::StoreU(sum, d, row + c);
-    });
+  Sums<kRows, kDepth> left;
+  HWY_UNROLL(16)
+  for (int i = 0; i < kRows * kDepth; ++i) {
+    left[i / kDepth][i % kDepth] = all(a.row(i / kDepth)[i % kDepth]);
   }
+  const uintptr_t below = kDepth * b.stride * sizeof(float);
+  for_each_vector<float>(b.cols, [&](int64_t c, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+    std::array<V, kDepth> right;
+    HWY_UNROLL(4)
+    for (int s = 0; s < kDepth; ++s) {
+      prefetch(b.row(s) + c, below);
+      right[s] = io.load(b.row(s) + c);
+    }
+    HWY_UNROLL(4)
+    for (int i = 0; i < kRows; ++i) {
+      V sum = hn::LoadU(d, sums.row(i) + c);
+      HWY_UNROLL(4)
+      for (int s = 0; s < kDepth; ++s) sum = hn::MulAdd(left[i][s], right[s], sum);
+      hn::StoreU(sum, d, sums.row(i) + c);
+    }
+  });
 }
 
 void stream(Tile<const float> a, Tile<const float> b, Tile<float> sums) {
-  int64_t k = 0;
-  for (; k + 4 <= b.rows; k += 4) stream_rows<4>(a, b, k, sums);
-  for (; k < b.rows; ++k) stream_rows<1>(a, b, k, sums);
+  constexpr int kRows = kHas32Registers ? 4 : 2;
+  for (int64_t k = 0; k < b.rows;) {
+    const int64_t depth = k + 4 <= b.rows ? 4 : 1;
+    const Tile<const float> right = {b.row(k), depth, b.cols, b.stride};
+    for (int64_t i = 0; i < a.rows;) {
+      const int64_t rows = depth == 4 && i + kRows <= a.rows ? kRows : 1;
+      const auto kernel = rows > 1    ? stream_rows<kRows, 4>
+                          : depth > 1 ? stream_rows<1, 4>
+                                      : stream_rows<1, 1>;
+      kernel({a.row(i) + k, rows, depth, a.stride}, right,
+             {sums.row(i), rows, b.cols, sums.stride});
+      i += rows;
+    }
+    k += depth;
+  }
 }
 
 }  // namespace

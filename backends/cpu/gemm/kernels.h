@@ -25,6 +25,7 @@ struct Output {
   const float* bias;
   float alpha;
   float beta;
+  bool bypass_cache = false;  // D is written once, and is too large for the cache to keep
 
   Output at(int64_t row, int64_t col) const {
     Output moved = *this;
@@ -51,6 +52,7 @@ struct PanelProduct {
   int64_t a_stride;
   bool a_strip_stays;  // in the L1 cache while B's strips pass by; otherwise the reverse
   Output output;
+  Tile<const uint8_t> upcoming;  // what is packed next, to be fetched meanwhile; may be empty
 };
 
 // A tile's rounded values, to be put into words that keep the tile's orientation.

@@ -74,22 +74,24 @@ struct IntegerSums {
   static constexpr int kWords = kScaleWord + 2;
 
   template <int kRows, int kVectors, int64_t kAStride>
-  static HWY_NOINLINE void sum(const float* a, const float* b, int64_t words, const float* next,
+  static HWY_NOINLINE void sum(const float* a, const float* b, int64_t words, Fetcher& next,
                                float* HWY_RESTRICT result) {
     const Tag<float> d;
     TileSums<Dots, kRows, kVectors, kAStride> tile;
     tile.a = a;
     tile.b = b;
+    Fetcher fetcher = next;
     for (int i = 0; i < kRows * kVectors; ++i) hn::Store(all(0.0F), d, result + i * kWidth);
     for (int64_t done = 0; done < words; done += kWords) {
-      HWY_UNROLL(4)
-      for (int i = 0; i < kWords; i += 4) prefetch(next, (done + i) * kLine);
       HWY_UNROLL(32)
       for (int i = 0; i < kRows * kVectors; ++i) {
         tile.sums[i / kVectors][i % kVectors] = tile.right(i % kVectors, kScaleWord + 1);
       }
       HWY_UNROLL(8)
-      for (int word = 0; word < kScaleWord; ++word) tile.step();
+      for (int word = 0; word < kScaleWord; ++word) {
+        if (word % 2 == 0) fetcher.request_line();
+        tile.step();
+      }
       // Hidden from the compiler, which would otherwise move `result` to registers and spill them.
       float* sums = result;
       asm volatile("" : "+r"(sums) : : "memory");
@@ -102,6 +104,7 @@ struct IntegerSums {
       }
       tile.skip(2);
     }
+    next = fetcher;
   }
 
   template <int64_t kCols>

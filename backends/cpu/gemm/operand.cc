@@ -216,6 +216,16 @@ double Operand::outer_scale(const Arithmetic& arithmetic) const {
   return scale >= kLeastRoundedScale && scale <= kLargestScale ? scale : formats::kNan;
 }
 
+Tile<const uint8_t> Operand::memory(int64_t batch, const Range& range) const {
+  if (!narrow_ || narrow_->layout().cols().step.in != 1 || range.count <= 0) return {};
+  const Rect rect = rect_of(range);
+  const Layout& layout = narrow_->layout();
+  const int64_t bits = narrow_->storage().element.bits;
+  const int64_t first = layout.at(plane_of(batch), rect.row, rect.col).in;
+  return {static_cast<const uint8_t*>(narrow_->storage().data) + first * bits / 8, rect.rows,
+          rect.cols * bits / 8, layout.rows().step.in * bits / 8};
+}
+
 std::optional<CodeRows> Operand::codes(int64_t batch, const Range& range) const {
   if (!code_kind_ || range.depth % kCodeGroup != 0) return std::nullopt;
   const Rect rect = rect_of(range);

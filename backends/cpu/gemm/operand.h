@@ -58,6 +58,8 @@ class Operand {
                  Tile<float> words) const;
   // The factor that those words leave out; NaN if it is extreme.
   double outer_scale(const Arithmetic& arithmetic) const;
+  // The memory that the range is read from; empty unless its rows are dense.
+  Tile<const uint8_t> memory(int64_t batch, const Range& range) const;
   // The range as it is stored, if the dot kernels can decode it. Valid as long as a `view` is.
   std::optional<CodeRows> codes(int64_t batch, const Range& range) const;
 

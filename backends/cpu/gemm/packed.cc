@@ -20,8 +20,8 @@ PackedGemm::PackedGemm(const Operand& a, const Operand& b, const Schedule& sched
       outer_scale_(a.outer_scale(schedule.tile->arithmetic) *
                    b.outer_scale(schedule.tile->arithmetic)) {}
 
-void PackedGemm::multiply(int64_t batch, const Panel& a, const Panel& b, bool a_strip_stays,
-                          const Output& output) const {
+void PackedGemm::multiply(int64_t batch, const Panel& a, const Panel& b, Side own_side,
+                          const Range& next, const Output& output) const {
   Output part = output.for_chunk(a.range.k).at(a.range.first, b.range.first);
   part.alpha = formats::to_float(output.alpha * outer_scale_);
   const bool alpha_fits =
@@ -31,7 +31,8 @@ void PackedGemm::multiply(int64_t batch, const Panel& a, const Panel& b, bool a_
   }
   schedule_.tile->multiply({a.data, b.data, a.range.count, b.range.count,
                             schedule_.tile->arithmetic.words(a.range.depth), a_.row_stride(),
-                            a_strip_stays, part});
+                            own_side == Side::b, part,
+                            packer(own_side).operand().memory(batch, next)});
 }
 
 int64_t PackedGemm::workspace(const Schedule& schedule, int64_t rows, int64_t cols) {
@@ -48,7 +49,12 @@ void PackedGemm::multiply_alone(int64_t batch, const Rect& part, int64_t k, int6
     const Panel a = a_.pack(batch, {part.row, part.rows, k, depth}, workspace);
     for (int64_t j = 0; j < part.cols; j += block) {
       const Range cols = {part.col + j, std::min(block, part.cols - j), k, depth};
-      multiply(batch, a, b_.pack(batch, cols, b_room), true, output);
+      Range next = {cols.first + block, std::min(block, part.cols - j - block), k, depth};
+      if (next.count <= 0 && k + depth < k_end) {
+        next = {part.col, std::min(block, part.cols), k + depth,
+                std::min(depth, k_end - k - depth)};
+      }
+      multiply(batch, a, b_.pack(batch, cols, b_room), Side::b, next, output);
     }
   }
 }

@@ -10,8 +10,8 @@ class PackedGemm {
   PackedGemm(const Operand& a, const Operand& b, const Schedule& schedule);
 
   const Packer& packer(Side side) const { return side == Side::a ? a_ : b_; }
-  // Each `output` is that of the whole matrix.
-  void multiply(int64_t batch, const Panel& a, const Panel& b, bool a_strip_stays,
+  // Each `output` is that of the whole matrix. `next` is what `own_side` will pack after this.
+  void multiply(int64_t batch, const Panel& a, const Panel& b, Side own_side, const Range& next,
                 const Output& output) const;
 
   // Packs both sides itself, from `k` to `k_end`.

@@ -32,7 +32,7 @@ std::vector<Schedule> unpacked_schedules(Split split) {
 }
 
 // Up to this many rows, not packing is likely to win.
-int64_t few_rows_for(Split split) { return split == Split::dot ? 16 : 4; }
+int64_t few_rows_for(Split split) { return split == Split::dot ? 16 : 8; }
 
 Schedule packed(Split split, const RegisterTile& tile, int64_t depth, int64_t share) {
   return {split, &tile, depth, block_filling(share, tile.arithmetic.words(depth))};
@@ -62,6 +62,7 @@ std::vector<Schedule> packed_schedules(const nc_problem& problem, std::span<cons
       add(packed(split, *tile, tile->arithmetic.depth, 2));
       if (tile != narrow.front()) break;
       add(packed(split, *tile, tile->arithmetic.depth, 4));
+      if (split != Split::tiles) add(packed(split, *tile, tile->arithmetic.depth, 8));
     }
   }
   const auto tiles = gemm_kernels().tiles;
@@ -82,7 +83,7 @@ std::vector<Schedule> grouped_schedules(const nc_problem& problem) {
   const Split split = unpacked_split(problem);
   const int64_t few = few_rows_for(split);
   const Schedule first = schedules.front();
-  for (const int64_t rows : {3 * few, few / 2, few}) {
+  for (const int64_t rows : {split == Split::dot ? kMostDotRows : kMostStreamRows, few / 2, few}) {
     schedules.insert(schedules.begin(),
                      {first.split, first.tile, first.depth, first.block, rows, split});
   }

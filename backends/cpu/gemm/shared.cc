@@ -105,8 +105,13 @@ class SharedGemm {
             packed_.packer(cuts_.own_side)
                 .pack(batch, chunk_of(span, chunk, first, cuts_.own.size_at(first)), own_panel);
         const bool shares_a = cuts_.shared_side == Side::a;
-        packed_.multiply(batch, shares_a ? shared : own, shares_a ? own : shared, shares_a,
-                         job_.output_of(batch));
+        // Threads of like speed take tasks in turns.
+        const int64_t next_first =
+            first + (chunk + 1 < chunks ? 0 : job_.sizes.threads * cuts_.own.part);
+        const Range next =
+            chunk_of(span, (chunk + 1) % chunks, next_first, cuts_.own.size_at(next_first));
+        packed_.multiply(batch, shares_a ? shared : own, shares_a ? own : shared, cuts_.own_side,
+                         next, job_.output_of(batch));
       }
     });
   }

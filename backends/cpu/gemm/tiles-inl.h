@@ -7,6 +7,8 @@
 #define NC_CPU_GEMM_TILES_INL_H
 #endif
 
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 
 #include "cpu/gemm/kernels.h"
@@ -31,6 +33,28 @@ HWY_INLINE void finish_vector(V sum, const Output& out, int64_t row, int64_t col
   }
   io.store(hn::MulAdd(all(out.alpha), sum, start), out.d + row * out.d_stride + col);
 }
+
+struct StreamedVector : WholeVector<float> {
+  static HWY_INLINE void store(V v, float* to) { hn::Stream(v, Tag<float>(), to); }
+};
+
+// Requests a tile's cache lines, one at a time. In bursts they would stall the multiplications.
+struct Fetcher {
+  static constexpr int64_t kLineBytes = kLine * sizeof(float);
+
+  HWY_INLINE void request_line() {
+    if (tile.rows <= 0) return;
+    prefetch(tile.data, done + col);
+    if ((col += kLineBytes) < tile.cols) return;
+    col = 0;
+    done += tile.stride;
+    --tile.rows;
+  }
+
+  Tile<const uint8_t> tile;
+  int64_t done = 0;
+  int64_t col = 0;
+};
 
 inline HWY_NOINLINE void finish(Tile<const float> sums, const Output& out) {
   for (int64_t r = 0; r < sums.rows; ++r) {
@@ -71,21 +95,22 @@ struct TileSums {
   Sums<kRows, kVectors> sums;
 };
 
-// A micro-kernel writes one tile's sums to `result`. `next` is memory that the following strip will
-// need: a line of it is requested every four words. It is a function of its own, so that nothing
+// A micro-kernel writes one tile's sums to `result`. It requests a line of `next` every
+// four words. It is a function of its own, so that nothing
 // else competes for registers. This one serves instructions that add to fp32 sums.
 template <class Instruction>
 struct FloatSums {
   template <int kRows, int kVectors, int64_t kAStride>
-  static HWY_NOINLINE void sum(const float* a, const float* b, int64_t words, const float* next,
+  static HWY_NOINLINE void sum(const float* a, const float* b, int64_t words, Fetcher& next,
                                float* HWY_RESTRICT result) {
+    Fetcher fetcher = next;
     TileSums<Instruction, kRows, kVectors, kAStride> tile;
     tile.a = a;
     tile.b = b;
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) tile.sums[i / kVectors][i % kVectors] = all(0.0F);
-    for (uintptr_t ahead = 0; words >= 4; words -= 4, ahead += kLine * sizeof(float)) {
-      prefetch(next, ahead);
+    for (; words >= 4; words -= 4) {
+      fetcher.request_line();
       tile.step();
       tile.step();
       tile.step();
@@ -93,6 +118,7 @@ struct FloatSums {
     }
     HWY_UNROLL(1)
     for (; words > 0; --words) tile.step();
+    next = fetcher;
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) {
       hn::Store(tile.sums[i / kVectors][i % kVectors], Tag<float>(), result + i * kWidth);
@@ -103,10 +129,12 @@ struct FloatSums {
 // One register tile, at (row, col) of the product.
 template <class Micro, int kRows, int kVectors, int64_t kAStride>
 HWY_INLINE void multiply_tile(const PanelProduct& product, const float* a, const float* b,
-                              int64_t row, int64_t col, const float* next) {
+                              int64_t row, int64_t col, Fetcher& next) {
   constexpr int64_t kCols = kVectors * kWidth;
   const Output out = product.output.at(row, col);
-  for (int r = 0; r < kRows; ++r) {
+  const bool streams =
+      out.bypass_cache && is_aligned(out.d) && out.d_stride % kLine == 0 && kCols % kLine == 0;
+  for (int r = 0; r < kRows && !streams; ++r) {
     for (int64_t c = 0; c < kCols; c += kLine)
       prefetch(out.d, (r * out.d_stride + c) * sizeof(float));
   }
@@ -119,7 +147,9 @@ HWY_INLINE void multiply_tile(const PanelProduct& product, const float* a, const
   }
   for (int r = 0; r < kRows; ++r) {
     for (int64_t c = 0; c < kCols; c += kWidth) {
-      finish_vector(hn::Load(Tag<float>(), &sums[r * kCols + c]), out, r, c, WholeVector<float>());
+      const V sum = hn::Load(Tag<float>(), &sums[r * kCols + c]);
+      streams ? finish_vector(sum, out, r, c, StreamedVector())
+              : finish_vector(sum, out, r, c, WholeVector<float>());
     }
   }
 }
@@ -135,19 +165,28 @@ HWY_NOINLINE void multiply_panels(const PanelProduct& product) {
   const int64_t outer_count = a_stays ? a_strips : b_strips;
   const int64_t inner_count = a_stays ? b_strips : a_strips;
   const int64_t strip = a_stays ? a_strip : b_strip;
-  const int64_t prefetched = product.words / 4 * kLine;
+  // Requested as late as it can be, or other data would push it out of the cache again.
+  Fetcher upcoming = {product.upcoming};
+  const int64_t lines =
+      upcoming.tile.rows * formats::ceil_div(upcoming.tile.cols, Fetcher::kLineBytes);
+  const int64_t lines_per_strip =
+      std::max<int64_t>(inner_count * product.words / 4 - strip / kLine, 1);
+  const int64_t first_fetching =
+      outer_count - formats::ceil_div(lines, lines_per_strip) * 5 / 4 - 1;
   for (int64_t outer = 0; outer < outer_count; ++outer) {
-    const float* current = (a_stays ? product.a : product.b) + outer * strip;
+    // The strip that stays comes from a far cache, so the tiles before it fetch it.
+    const float* following = (a_stays ? product.a : product.b) + (outer + 1) * strip;
+    Fetcher next_strip = {{reinterpret_cast<const uint8_t*>(following),
+                           outer + 1 < outer_count ? 1 : 0, strip * int64_t{sizeof(float)}, 0}};
     for (int64_t inner = 0; inner < inner_count; ++inner) {
-      // The strip that stays comes from a far cache, so the tiles before it fetch it in parts.
-      const bool fetches = outer + 1 < outer_count && inner * prefetched < strip;
       const int64_t i = a_stays ? outer : inner;
       const int64_t j = a_stays ? inner : outer;
       multiply_tile<Micro, kRows, kVectors, kAStride>(
           product, product.a + i * a_strip, product.b + j * b_strip, i * kRows, j * kCols,
-          fetches ? current + strip + inner * prefetched : current);
+          next_strip.tile.rows > 0 || outer < first_fetching ? next_strip : upcoming);
     }
   }
+  if (product.output.bypass_cache) hwy::FlushStream();
 }
 
 // `kStrides` are those that rows of A may have.
