@@ -4,6 +4,7 @@ project(narrowcast VERSION 0.1.0 LANGUAGES CXX)
 option(NARROWCAST_TESTS "Build the tests" OFF)
 option(NARROWCAST_BENCHMARKS "Build the benchmarks" OFF)
 option(NARROWCAST_WERROR "Treat warnings as errors" OFF)
+option(NARROWCAST_UNITY "Compile each target's files as one; turn it off while editing" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -40,9 +41,7 @@ narrowcast_layer(src/check PUBLIC nc_train)
 narrowcast_layer(src/cli PUBLIC nc_check nc_workers nc_workloads nlohmann_json::nlohmann_json
   PRIVATE CLI11::CLI11)
 
-# No time is spent in these layers, and they compile twice as fast so.
-target_compile_options(nc_workers PRIVATE $<$<CONFIG:Release>:-O1>)
-target_compile_options(nc_check PRIVATE $<$<CONFIG:Release>:-O1>)
+narrowcast_optimise_little(nc_workers nc_check nc_cli)
 # Vectors of scalable width cannot live in arrays, so Arm uses NEON. SSSE3 has no rounding
 # instruction, and the AVX-512 variants add nothing that these kernels use.
 target_compile_definitions(nc_cpu PUBLIC

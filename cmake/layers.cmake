@@ -15,6 +15,29 @@ function(narrowcast_headers path result)
   set(${result} ${headers} PARENT_SCOPE)
 endfunction()
 
+# Compiles a target's files as one, so that each header is read once: builds and clang-tidy take a
+# third of the time. So file-level names must be unique within a target.
+function(narrowcast_join target)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${NARROWCAST_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+  # GCC takes the joined files for headers.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    file(STRINGS ${source} includes_itself REGEX "^#define HWY_TARGET_INCLUDE")
+    if(includes_itself)
+      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    endif()
+  endforeach()
+endfunction()
+
+# For code in which no time is spent, and that compiles twice as fast so.
+function(narrowcast_optimise_little)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1> $<$<CONFIG:Sanitizers>:-O0>)
+  endforeach()
+endfunction()
+
 # Makes the library nc_<folder>.
 function(narrowcast_layer path)
   cmake_path(GET path FILENAME name)
@@ -24,4 +47,5 @@ function(narrowcast_layer path)
   add_library(nc_${name} STATIC ${sources})
   target_include_directories(nc_${name} PUBLIC ${headers})
   target_link_libraries(nc_${name} PUBLIC nc_options ${ARGN})
+  narrowcast_join(nc_${name})
 endfunction()

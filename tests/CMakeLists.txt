@@ -9,6 +9,9 @@ function(narrowcast_test name)
   add_executable(${name}_test ${sources})
   target_include_directories(${name}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock_main)
+  narrowcast_join(${name}_test)
+  # The sanitizers watch the library. Instrumenting gtest's macros too would triple the build.
+  target_compile_options(${name}_test PRIVATE -O1 $<$<CONFIG:Sanitizers>:-fno-sanitize=all>)
   add_test(NAME ${name} COMMAND ${name}_test)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT
     "NARROWCAST_STORE=${CMAKE_CURRENT_BINARY_DIR}/${name}.sqlite")

@@ -18,8 +18,6 @@ namespace {
 using formats::exponent_of;
 using formats::power_of_two;
 
-// A kernel that reads between the elements of a wide tensor finds NaN there.
-constexpr uint8_t kNanByte = 0xFF;
 constexpr int64_t kMagnitudeBlock = 16;
 
 double binade_of(double x) { return power_of_two(exponent_of(x)); }

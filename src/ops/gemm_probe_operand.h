@@ -11,6 +11,9 @@
 
 namespace narrowcast::ops {
 
+// A kernel that reads between the elements of a wide tensor finds NaN there.
+inline constexpr uint8_t kNanByte = 0xFF;
+
 // Random bits that depend on `x` alone: the finaliser of SplitMix64.
 inline uint64_t scramble(uint64_t x) {
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;

@@ -11,7 +11,6 @@ namespace {
 
 // A small finite number in every type, so that a stray `+=` changes it as a stray `=` does.
 constexpr uint8_t kSentinel = 0x3C;
-constexpr uint8_t kNanByte = 0xFF;
 
 int bits_of(const nc_tensor& tensor) { return 8 * formats::bytes_of(tensor.dtype); }
 

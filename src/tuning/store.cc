@@ -23,7 +23,7 @@ using Kind = DatabaseError::Kind;
 
 constexpr int kWaitMilliseconds = 10'000;
 
-struct State {
+struct StoreState {
   // Held while a connection is open: SQLite's state must not be caught halfway by fork().
   runtime::DataLock lock;
   // Stores that stayed locked for a whole wait, and are not waited for again.
@@ -50,7 +50,7 @@ void with_database(const fs::path& file, bool create, const Work& work) {
   } else if (!fs::is_regular_file(status)) {
     throw Error("it is not a regular file");
   }
-  auto& state = runtime::immortal<State>();
+  auto& state = runtime::immortal<StoreState>();
   const std::lock_guard guard(state.lock);
   try {
     Database database(file, create ? Access::create : Access::existing,
@@ -81,7 +81,7 @@ void with_frozen_database(const fs::path& file, const Work& work) {
     }
   };
   require_rest();
-  const std::lock_guard guard(runtime::immortal<State>().lock);
+  const std::lock_guard guard(runtime::immortal<StoreState>().lock);
   Database database(file, Access::frozen, 0);
   work(database);
   require_rest();

@@ -40,18 +40,6 @@ void Engine::decode(const Encoded& encoded, const Tensor& out) const {
                          parts_of(encoded), out.description());
 }
 
-void for_each_vector_target(const std::function<void()>& body) {
-  static const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  ASSERT_FALSE(targets.empty());
-  for (const int64_t target : targets) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    EXPECT_EQ(cpu::vector_target(), target);
-    body();
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
-
 void for_each_engine(const std::function<void(const Engine&)>& body) {
   {
     SCOPED_TRACE("the scalar reference");

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "narrowcast/ops.h"
+#include "support/targets.h"
 
 namespace narrowcast::testing {
 
@@ -55,7 +56,6 @@ struct Engine {
 inline constexpr Engine kReference = {true};
 inline constexpr Engine kKernels = {false};
 
-void for_each_vector_target(const std::function<void()>& body);
 void for_each_engine(const std::function<void(const Engine&)>& body);
 
 class ScopedThreads {

@@ -11,7 +11,7 @@
 namespace narrowcast::testing {
 namespace {
 
-constexpr RandomBits kRandom = {11, 22, 33};
+constexpr RandomBits kScaleBits = {11, 22, 33};
 
 struct Scheme {
   std::string format;
@@ -53,7 +53,7 @@ double not_lost(double scaled, double x) {
 template <class T>
 Rendering render(const Scheme& scheme, const std::vector<T>& x, int64_t cols, Rounding rounding) {
   const Oracle& element = Oracle::of(scheme.element);
-  const auto noise = oracle_noise(kRandom, x.size());
+  const auto noise = oracle_noise(kScaleBits, x.size());
   const int64_t rows = std::ssize(x) / cols;
   Rendering result = {std::vector<double>(x.size()), std::vector<uint32_t>(x.size()), {}};
   float tensor_amax = 0;
@@ -131,7 +131,7 @@ void check(const Scheme& scheme, const std::vector<T>& x, int64_t cols,
     const auto codes = pack(wanted.codes, Oracle::of(scheme.element).figures.bits);
     const auto scales = pack(wanted.scales, scale_bits);
     for_each_engine([&](const Engine& engine) {
-      const CastOptions options = {.rounding = rounding, .random = kRandom};
+      const CastOptions options = {.rounding = rounding, .random = kScaleBits};
       EXPECT_TRUE(same_bits(engine.quantized<T>(tensor, format, options), values, x));
       const Encoded encoded = engine.encoded(tensor, format, options);
       EXPECT_TRUE(same_bits(bytes_of(encoded.codes()), codes));

@@ -229,10 +229,10 @@ std::string trained_bits(const char* recipe) {
       .learning_rate = 1e-2,
       .seed = 5,
       .device = {}};
-  const auto corpus = train::Corpus::built_in(run.batch);
+  const auto corpus = train::Corpus::built_in(run.batch.length);
   train::Trainer trainer(run, train::load_recipe(recipe), corpus);
   for (int step = 0; step < run.steps; ++step) trainer.step();
-  const Tensor& weights = trainer.weights().flat();
+  const Tensor& weights = trainer.state().weights.flat();
   return {weights.data<char>(), weights.count() * sizeof(float)};
 }
 

@@ -6,6 +6,8 @@
 #include <functional>
 #include <vector>
 
+#include "cpu/cast/kernels.h"
+
 namespace narrowcast::testing {
 
 // Runs `body` once on each vector target that was built and that this processor has.
@@ -14,6 +16,7 @@ inline void for_each_vector_target(const std::function<void()>& body) {
   for (const int64_t target : targets) {
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
+    EXPECT_EQ(cpu::vector_target(), target);
     body();
   }
   hwy::SetSupportedTargetsForTest(0);

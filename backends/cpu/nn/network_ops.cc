@@ -13,10 +13,13 @@
 #include "cpu/nn/kernels.h"
 #include "cpu/op.h"
 #include "cpu/threads.h"
+#include "formats/bits.h"
 #include "formats/storage.h"
 
 namespace narrowcast::cpu {
 namespace {
+
+using formats::ceil_div;
 
 // Exponentials and square roots take longer than memory does, so fewer pay for a thread.
 constexpr int64_t kCostlyGrain = kGrain / 4;
@@ -41,8 +44,6 @@ Rows rows_of(Rows all, int64_t begin, int64_t end) {
 Rows columns_of(Rows all, int64_t begin, int64_t end) {
   return {all.data + begin, all.rows, end - begin, all.stride};
 }
-
-int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
 
 std::span<const int32_t> token_ids(const nc_problem& p, int index, int64_t vocabulary) {
   const std::span ids(static_cast<const int32_t*>(p.tensors[index].data), count_of(p, index));
@@ -372,7 +373,7 @@ void adamw(const nc_problem& p) {
   });
 }
 
-constexpr auto kOps = std::to_array<PlainOp>({
+constexpr auto kNetworkOps = std::to_array<PlainOp>({
     {NC_OP_HADAMARD, hadamard},
     {NC_OP_EMBED, embed},
     {NC_OP_EMBED_BACKWARD, embed_backward},
@@ -395,6 +396,6 @@ constexpr auto kOps = std::to_array<PlainOp>({
 
 }  // namespace
 
-std::span<const PlainOp> network_ops() { return kOps; }
+std::span<const PlainOp> network_ops() { return kNetworkOps; }
 
 }  // namespace narrowcast::cpu
