@@ -25,12 +25,12 @@ narrowcast_test(tuning nc_ops SQLite::SQLite3 OpenMP::OpenMP_CXX)
 narrowcast_test(user_kernel nc_ops)
 target_sources(user_kernel_test PRIVATE gemm/problem.cc)
 narrowcast_test(network nc_ops nc_cpu)
-include(train/train.cmake)
 narrowcast_test(cli nc_cli)
 narrowcast_test(store nc_cli SQLite::SQLite3 OpenMP::OpenMP_CXX)
 target_sources(store_test PRIVATE tuning/fixture.cc tuning/mock_device.cc tuning/mock_gemm.cc)
 include(providers/providers.cmake)
 include(gpu/gpu.cmake)
+include(train/train.cmake)
 include(workers/workers.cmake)
 
 # Plug-in files, good and bad. The last exports its entry point under another name.

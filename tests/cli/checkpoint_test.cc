@@ -205,22 +205,43 @@ class TwoRanks : public Checkpoint {
   }
   pid_t rank_process(int rank) const { return std::stoi(read("pid" + std::to_string(rank))); }
 
+  static double first_norm(const Outcome& outcome) {
+    return outcome.json_lines().at(0).at("gradient_norm");
+  }
+
   void expect_the_losses_of_one_rank(const std::string& device) {
     write_model(folder_ / "small-gpt2", kSmallGpt2);
     for (const std::string model : {"llama", "small-gpt2"}) {
       SCOPED_TRACE(model);
-      const std::vector<double> wanted = losses_of(run(training(4, model + "-one", model)));
+      const Outcome one = run(training(4, model + "-one", model));
+      const std::vector<double> wanted = losses_of(one);
       const Outcome two =
           finish(launch(training(4, model + "-two", model) + Words{"--device", device}));
       ASSERT_EQ(two.status, 0) << two.err;
+      EXPECT_EQ(two.err.find("runs on the CPU"), std::string::npos) << two.err;
       const std::vector<double> got = losses_of(two);
       ASSERT_EQ(got.size(), 5);
       for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i], wanted.at(i), 1e-5) << i;
+      // AdamW would hide a gradient of the wrong scale from the losses.
+      EXPECT_NEAR(first_norm(two), first_norm(one), 1e-5);
     }
   }
 };
 
 TEST_F(TwoRanks, FollowOneOnTheCpu) { expect_the_losses_of_one_rank("cpu"); }
+
+TEST_F(TwoRanks, FollowOneOnEmulatedDevices) {
+  if (HAS_EMULATED == 0) GTEST_SKIP() << "the emulated back end was not built";
+  expect_the_losses_of_one_rank("emulated");
+}
+
+TEST_F(TwoRanks, FollowOneOnMaca) {
+  const char* plugins = std::getenv("MACA_PLUGIN_FOLDER");
+  if (plugins == nullptr) GTEST_SKIP() << "CTest runs it as two_ranks_on_maca, after gpu_maca";
+  environment_ = environment_ + Words{std::string("NARROWCAST_PLUGIN_PATH=").append(plugins),
+                                      "NARROWCAST_EMULATED=lanes=64", "MACA_VISIBLE_DEVICES=0,1"};
+  expect_the_losses_of_one_rank("maca");
+}
 
 // The first step has the same learning rate in a run of 1 step and in one of 5.
 TEST_F(TwoRanks, ResumeToTheSameBitsAndRoundAsOneRankWould) {
@@ -228,9 +249,6 @@ TEST_F(TwoRanks, ResumeToTheSameBitsAndRoundAsOneRankWould) {
   const Outcome unbroken = finish(launch(training(5, "whole") + options));
   for (const int steps : {1, 5}) finish(launch(training(steps, "broken") + options));
   EXPECT_TRUE(have_same_weights("whole", "broken"));
-  const auto first_norm = [](const Outcome& outcome) {
-    return outcome.json_lines().at(0).at("gradient_norm").get<double>();
-  };
   EXPECT_NEAR(first_norm(unbroken), first_norm(run(training(1, "one") + options)), 1e-6);
 }
 
