@@ -218,8 +218,10 @@ class TuneRun {
     if (!progress_) progress_.emplace("tune", total);
     const auto busy = std::ranges::count(scheduler.workers(), Scheduler::Worker::State::busy,
                                          &Scheduler::Worker::state);
+    // Once the work in flight has outlasted its estimate, there is nothing to say.
+    const std::optional<double> left = scheduler.seconds_left(now);
     progress_->update(done, total, busy > 0 ? counted(busy, "worker") + " busy" : "",
-                      scheduler.seconds_left(now));
+                      left >= 0.5 ? left : std::nullopt);
   }
 
   Json summary(const Scheduler& scheduler, const std::vector<workers::WorkerName>& names,
@@ -258,7 +260,8 @@ class TuneRun {
            {"model", worker.setup != nullptr ? Json(worker.setup->device) : Json()},
            {"parallelism", worker.setup != nullptr ? Json(worker.setup->parallelism) : Json()},
            {"searches", worker.finished},
-           {"busy_seconds", worker.busy_seconds},
+           {"busy_seconds",
+            worker.busy_seconds + (worker.job != nullptr ? seconds - worker.since : 0)},
            {"restarts", worker.life},
            {"log", text_or_null(names[i].log)}});
     }
@@ -297,7 +300,7 @@ class TuneRun {
         fmt::format("\n{} tuned in {:.1f} s", json["tuned"].dump(), json["seconds"].get<double>());
     for (const auto& [field, words] :
          {std::pair("known", "already in the store"), std::pair("cut_short", "cut short"),
-          std::pair("left", "left for another run")}) {
+          std::pair("left", "left for want of time")}) {
       if (json[field] != 0) line += fmt::format(", {} {}", json[field].dump(), words);
     }
     if (!unsupported_.empty()) line += fmt::format(", {} unsupported", unsupported_.size());

@@ -20,6 +20,8 @@ constexpr double kGraceShare = 0.1;
 // A kernel has hung after this long, plus five runs at a fiftieth of the nominal speed.
 constexpr double kLeastTimeout = 30;
 constexpr double kTimeoutInRuns = 250;
+// A shorter run is mostly the cost of starting it.
+constexpr double kTellingRun = 2e-4;
 constexpr double kProbeSecondsPerElement = 3e-8;
 
 double run_seconds(const Task& task) { return nominal_seconds(task.operations, task.elements); }
@@ -98,8 +100,9 @@ void Scheduler::finish(Job& job, const Report& report, double seconds) {
   Pool& pool = pools_.at(*job.setup);
   pool.cost_done += search_cost(*job.task);
   pool.seconds_done += seconds;
-  if (const double best = record.winner().seconds.value_or(0); best > 0) {
-    pool.speed = std::max(pool.speed, run_seconds(*job.task) / best);
+  if (const double best = record.winner().seconds.value_or(0); best > kTellingRun) {
+    pool.best_speed = std::max(pool.best_speed, run_seconds(*job.task) / best);
+    pool.speed = pool.best_speed;
   }
   if (record.outcome.complete) return settle(job, Fate::tuned);
   // It goes on if the others leave time, for as long as that gets it further.
@@ -155,8 +158,11 @@ std::optional<Order> Scheduler::next_order(Pool& pool, Worker& worker, double no
     pool.queued_weight -= task.weight;
     pool.queued_cost -= search_cost(task);
     const double left = limits_.budget - now;
-    const double spare = left - least_seconds(task, pool.speed);
-    if (spare <= 0) {
+    // The default is verified before the race and a challenger after it, and a race is worth that
+    // only if it gets as long again. A search that overruns the budget leaves nothing.
+    const double least = least_seconds(task, pool.speed);
+    const double spare = left - 2 * least;
+    if (spare < least) {
       settle(job, job.fate);
       continue;
     }
@@ -172,8 +178,7 @@ std::optional<Order> Scheduler::next_order(Pool& pool, Worker& worker, double no
         .barred = job.barred,
         .race_seconds = std::min(spare, std::max(kShortestRace, share * left * pool.members)),
         .kernel_timeout = limits_.timeout.value_or(timeout),
-        .setup_timeout = std::max(limits_.timeout.value_or(0),
-                                  4 * timeout + 100 * least_seconds(task, pool.speed))};
+        .setup_timeout = std::max(limits_.timeout.value_or(0), 4 * timeout + 100 * least)};
   }
   return std::nullopt;
 }

@@ -76,7 +76,8 @@ class Scheduler {
     double queued_cost = 0;
     double cost_done = 0;
     double seconds_done = 0;
-    double speed = 1;  // in nominal cores
+    double speed = 1;  // in nominal cores: the parallelism, until there is a measurement
+    double best_speed = 0;
   };
 
   const tuning::Setup& join(const tuning::Setup& setup);

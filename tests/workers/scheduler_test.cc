@@ -1,0 +1,133 @@
+// The real scheduler, with simulated workers and a simulated clock.
+#include "workers/tune/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <numeric>
+#include <random>
+
+namespace narrowcast::workers {
+namespace {
+
+using Fate = Scheduler::Fate;
+
+// Its number is its key.
+Task square_task(size_t number, double operations, double calls = 1) {
+  const double elements = 3 * std::pow(operations / 2, 2.0 / 3);
+  tuning::ExactProblem call;
+  call.key.problem = std::to_string(number);
+  return {{call}, operations, elements, calls * nominal_seconds(operations, elements)};
+}
+
+size_t number_of(const Order& order) { return std::stoul(order.calls.at(0).key.problem); }
+
+const tuning::Setup kSimulated = {"simulated", 1, {"own 1"}};
+
+Report answer_to(const Order& order, bool is_complete = true) {
+  const tuning::Outcome outcome = {{{"own", "1", "kernel", tuning::Status::ok}}, 0, is_complete};
+  return {.kind = Report::Kind::done,
+          .records = {{order.calls[0].key, kSimulated, "", 0, outcome}}};
+}
+
+// Runs to the end, and returns the time that took. Each message costs the coordinator
+// `handling` seconds, in which it serves no other worker.
+double simulate(Scheduler& scheduler, double handling,
+                const std::function<double(const Order&)>& seconds_of) {
+  std::multimap<double, std::pair<size_t, Report>> arrivals;
+  for (size_t worker = 0; worker < scheduler.workers().size(); ++worker) {
+    arrivals.insert({0, {worker, {.setup = kSimulated}}});
+  }
+  double now = 0;
+  while (!arrivals.empty()) {
+    const auto arrival = arrivals.extract(arrivals.begin());
+    now = std::max(now, arrival.key()) + handling;
+    scheduler.hear(arrival.mapped().first, arrival.mapped().second, now);
+    for (const auto& [worker, order] : scheduler.hand_out(now)) {
+      arrivals.insert({now + seconds_of(order), {worker, answer_to(order)}});
+    }
+  }
+  EXPECT_TRUE(scheduler.is_over(now));
+  return now;
+}
+
+TEST(Scheduler, Keeps512WorkersBusyOnHeavyTailedCosts) {
+  constexpr size_t kWorkers = 512;
+  constexpr size_t kProblems = 20'000;
+  std::mt19937_64 bits(1);
+  const auto uniform = [&] { return static_cast<double>(bits() >> 11) / 0x1p53; };
+  // Pareto with an index of 1.1, from 5 s to 500 s; a longer search than the run has no schedule.
+  // Each then takes from half to twice what its size suggests, which the scheduler is not told.
+  std::vector<Task> tasks;
+  std::vector<double> seconds;
+  for (size_t number = 0; number < kProblems; ++number) {
+    const double size = std::min(5 * std::pow(1 - uniform(), -1 / 1.1), 500.0);
+    tasks.push_back(square_task(number, size * 1e11));
+    seconds.push_back(size * std::exp2(2 * uniform() - 1));
+  }
+  const double work = std::accumulate(seconds.begin(), seconds.end(), 0.0);
+  std::vector<double> dealt_in_turn(kWorkers);
+  for (size_t number = 0; number < kProblems; ++number)
+    dealt_in_turn[number % kWorkers] += seconds[number];
+
+  Scheduler scheduler(tasks, {}, kWorkers, {});
+  std::vector<int> searches(kProblems);
+  const double end = simulate(scheduler, 0.01, [&](const Order& order) {
+    ++searches[number_of(order)];
+    return seconds[number_of(order)];
+  });
+  EXPECT_EQ(searches, std::vector<int>(kProblems, 1));
+  EXPECT_GE(work / (kWorkers * end), 0.9);
+  std::printf("simulated: %.1f%% busy over %.0f s; dealt in turn, %.1f%%\n",
+              100 * work / (kWorkers * end), end,
+              100 * work / (kWorkers * std::ranges::max(dealt_in_turn)));
+}
+
+TEST(Scheduler, ABudgetGoesToTheGreatestShareOfRunTime) {
+  // The largest problem is called once. The third would take longer than the budget to verify.
+  const std::vector tasks = {square_task(0, 8e9), square_task(1, 1e9, 100), square_task(2, 1e14),
+                             square_task(3, 2e9, 10)};
+  for (const double budget : {10.0, HUGE_VAL}) {
+    Scheduler scheduler(tasks, {}, 1, {.budget = budget});
+    std::vector<size_t> order_of_work;
+    simulate(scheduler, 0, [&](const Order& order) {
+      order_of_work.push_back(number_of(order));
+      EXPECT_LE(order.race_seconds, budget);
+      EXPECT_EQ(std::isinf(order.race_seconds), std::isinf(budget));
+      return 5.0;
+    });
+    EXPECT_EQ(order_of_work,
+              budget == 10 ? (std::vector<size_t>{1, 3}) : (std::vector<size_t>{2, 0, 3, 1}));
+  }
+}
+
+TEST(Scheduler, TheWorkOfALostWorkerGoesToAnother) {
+  Scheduler scheduler({square_task(0, 1e9)}, {}, 2, {});
+  for (const size_t worker : {0, 1}) scheduler.hear(worker, {.setup = kSimulated}, 0);
+  ASSERT_EQ(scheduler.hand_out(0).at(0).first, 0);
+  scheduler.hear(0, {.kind = Report::Kind::retired}, 60);
+  EXPECT_FALSE(scheduler.is_over(60));
+  const auto [worker, order] = scheduler.hand_out(60).at(0);
+  EXPECT_EQ(worker, 1);
+  scheduler.hear(0, answer_to(order), 61);  // too late
+  EXPECT_FALSE(scheduler.is_over(61));
+  scheduler.hear(1, answer_to(order), 62);
+  EXPECT_TRUE(scheduler.is_over(62));
+  EXPECT_EQ(scheduler.jobs().at(0).fate, Fate::tuned);
+}
+
+TEST(Scheduler, TheTimeLeftFollowsTheMeasuredPace) {
+  Scheduler scheduler(std::vector(5, square_task(0, 1e9)), {}, 1, {});
+  scheduler.hear(0, {.setup = kSimulated}, 0);
+  const Order first = scheduler.hand_out(0).at(0).second;
+  EXPECT_FALSE(scheduler.seconds_left(1));
+  scheduler.hear(0, answer_to(first), 7);
+  scheduler.hand_out(7);
+  EXPECT_NEAR(scheduler.seconds_left(9).value_or(0), 4 * 7 - 2, 1e-6);
+}
+
+}  // namespace
+}  // namespace narrowcast::workers
