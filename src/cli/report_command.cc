@@ -41,7 +41,7 @@ td { overflow-wrap: anywhere; min-width: 4rem } td:first-child { min-width: 11re
 .bars { width: 22%; min-width: 8rem } i { display: block; height: .55rem; margin: 2px 0; border-radius: 2px }
 i.default { background: var(--default) } i.tuned { background: var(--tuned) }
 h3 i { display: inline-block; width: 1.2rem; margin: 0 .3rem 0 1rem } h3 span { font-weight: 400; font-size: .85rem }
-em { color: var(--bad); font-style: normal } details { margin-top: .8rem }
+.kernel { min-width: 14rem } em { color: var(--bad); font-style: normal } details { margin-top: .8rem }
 </style></head><body>
 <h1>Tuning report</h1>
 )";
@@ -145,13 +145,13 @@ void add_gains(Page& page, const Section& section) {
         "<td class=bars><i class=default style=\"width:{:.1f}%\"></i><i class=tuned "
         "style=\"width:{:.1f}%\"></i>",
         percent(gain.before(), longer), percent(gain.after(), longer));
-    page.add(
-        "<td class=n>{}<td class=n>{}<td class=n>{:.2f}&times;<td "
-        "style=\"min-width:12rem\">{}<small>{}</small></tr>\n",
-        time_text(gain.before()), time_text(gain.after()), gain.factor(), record.winner().name(),
-        !record.outcome.complete            ? "the search was cut short"
-        : gain.fallback == &record.winner() ? "the default"
-                                            : "");
+    const char* remark = !record.outcome.complete            ? ", cut short"
+                         : gain.fallback == &record.winner() ? ", the default"
+                                                             : "";
+    page.add("<td class=n>{}<td class=n>{}<td class=n>{:.2f}&times;", time_text(gain.before()),
+             time_text(gain.after()), gain.factor());
+    page.add("<td class=kernel>{}<small>{}{}</small></tr>\n", record.winner().kernel,
+             record.winner().provider, remark);
   }
   page.end_table();
 }

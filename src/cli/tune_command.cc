@@ -233,16 +233,16 @@ class TuneRun {
                  {"known", count(Fate::known)},
                  {"cut_short", count(Fate::cut_short)},
                  {"left", count(Fate::waiting)},
-                 {"too_large", Json::array()},
+                 {"skipped", Json::array()},
                  {"failed", Json::array()},
                  {"unsupported", Json::array()},
                  {"seconds", seconds},
                  {"store", store_},
                  {"workers", Json::array()}};
     for (const Scheduler::Job& job : scheduler.jobs()) {
-      if (job.fate != Fate::too_large && job.fate != Fate::failed) continue;
+      if (job.fate != Fate::skipped && job.fate != Fate::failed) continue;
       const tuning::ExactProblem& call = job.task->calls.front();
-      json[job.fate == Fate::failed ? "failed" : "too_large"].push_back(
+      json[job.fate == Fate::failed ? "failed" : "skipped"].push_back(
           {{"op", call.key.op},
            {"shape", call.shape},
            {"problem", call.key.problem},
@@ -289,10 +289,9 @@ class TuneRun {
       print_text("\n");
       print_table(table);
     }
-    for (const auto& [field, words] :
-         {std::pair("too_large", "too large"), std::pair("failed", "failed")}) {
+    for (const char* field : {"skipped", "failed"}) {
       for (const Json& job : json[field]) {
-        print_text(fmt::format("{}: {} {}: {}\n", words, plain(job["op"]), plain(job["shape"]),
+        print_text(fmt::format("{}: {} {}: {}\n", field, plain(job["op"]), plain(job["shape"]),
                                plain(job["reason"])));
       }
     }

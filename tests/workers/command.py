@@ -16,6 +16,7 @@ MPIRUN = [os.environ.get("MPIRUN"), "--allow-run-as-root", "--oversubscribe"]
 INHERITED = ("PATH", "LD_LIBRARY_PATH", "UBSAN_OPTIONS", "OMP_WAIT_POLICY", "TMPDIR")
 
 needs_mpi = unittest.skipUnless(MPIRUN[0], "the build found no MPI")
+needs_emulated = unittest.skipUnless(os.environ.get("EMULATED") == "1", "no emulated back end")
 needs_two_cpus = unittest.skipUnless(len(CPUS) > 1, "two workers need two CPUs")
 
 

@@ -10,8 +10,15 @@ HOSTILE = '=1+1 <script>alert("x")</script> & <img src=x>'
 def result(shape, winner, candidates, device="a device"):
     """Each candidate is (provider, status, seconds)."""
     return {
-        "op": "gemm", "shape": shape, "problem": shape, "restriction": "", "device": device,
-        "parallelism": 1, "providers": ["own 1"], "tuned_at": 1, "complete": True,
+        "op": "gemm",
+        "shape": shape,
+        "problem": shape,
+        "restriction": "",
+        "device": device,
+        "parallelism": 1,
+        "providers": ["own 1"],
+        "tuned_at": 1,
+        "complete": True,
         "winner": f"{winner}/k",
         "candidates": [
             {"provider": provider, "version": "1", "kernel": "k", "status": status}

@@ -3,7 +3,16 @@ import os
 import signal
 from pathlib import Path
 
-from command import CPUS, MPIRUN, PROGRAM, Command, needs_mpi, needs_two_cpus, wait_until
+from command import (
+    CPUS,
+    MPIRUN,
+    PROGRAM,
+    Command,
+    needs_emulated,
+    needs_mpi,
+    needs_two_cpus,
+    wait_until,
+)
 
 # The costliest first. The kernel "gate" holds up the last.
 SIZES = "M,N,K\n64,48,32\n32,24,16\n16,12,8\n2,3,4\n"
@@ -79,6 +88,17 @@ class OneHost(Tune):
         assert "3 workers would spoil each other's times" in self.errors
         self.refused("tune", "one.csv", "--devices", 1, before=last, saying=["this job has 1"])
 
+    @needs_emulated
+    def test_gpu_workers_keep_to_the_slice(self):
+        self.env["NARROWCAST_EMULATED"] = "devices=8"
+        self.env["NARROWCAST_EMULATED_VISIBLE_DEVICES"] = "0,6,4,5"
+        workers = self.json("tune", "one.csv", "--device", "emulated", "--devices", "1,3")[
+            "workers"
+        ]
+        assert [worker["device"] for worker in workers] == ["emulated:6", "emulated:5"]
+        for worker, index in zip(workers, "65", strict=True):
+            assert f"on Emulated GPU #{index}" in (self.folder / worker["log"]).read_text()
+
     def test_a_tensile_file_names_devices_and_unlike_ones_get_their_own_results(self):
         self.offer("plain")
         problems = "BenchmarkProblems: [[{DataType: s, UseBeta: 0}, "
@@ -110,10 +130,13 @@ class OneHost(Tune):
         assert (entry["complete"], entry["winner"]) == (True, "faulty/plain")
         assert all(candidate["seconds"] for candidate in entry["candidates"])
 
-    def test_a_problem_beyond_the_memory_is_named(self):
+    def test_a_problem_that_a_device_cannot_take_is_named(self):
         self.offer("plain")
         summary = self.json("tune", self.write("huge.csv", "M,N,K\n2000000,2000000,8\n8,8,8\n"))
-        assert (summary["tuned"], summary["too_large"][0]["shape"]) == (1, "2000000x2000000x8")
+        assert (summary["tuned"], summary["skipped"][0]["shape"]) == (1, "2000000x2000000x8")
+        self.offer("")
+        [skipped] = self.json("tune", "one.csv", "--device", "flaky")["skipped"]
+        assert "no kernel for it" in skipped["reason"]
 
     def test_wrong_usage(self):
         for *words, cause in [
@@ -203,6 +226,10 @@ class WholeLoop(Tune):
 
     def test_on_the_cpu(self):
         assert self.misses_around_tuning("cpu", "--workers", 2, "--threads", 1) == 0
+
+    @needs_emulated
+    def test_on_two_emulated_devices(self):
+        assert self.misses_around_tuning("emulated:1", "--device", "emulated", "--workers", 2) == 0
 
 
 @needs_mpi

@@ -13,8 +13,9 @@ endif()
 foreach(name pin workloads tune report)
   add_test(NAME ${name}_command COMMAND Python3::Interpreter -B -m unittest -v test_${name}
     WORKING_DIRECTORY ${CMAKE_CURRENT_LIST_DIR})
-  set_tests_properties(${name}_command PROPERTIES ENVIRONMENT
-    "PROGRAM=$<TARGET_FILE:narrowcast_program>;FAULTY_FOLDER=$<TARGET_FILE_DIR:faulty_plugin>;MPIRUN=${launcher}")
+  set_property(TEST ${name}_command PROPERTY ENVIRONMENT
+    PROGRAM=$<TARGET_FILE:narrowcast_program> FAULTY_FOLDER=$<TARGET_FILE_DIR:faulty_plugin>
+    MPIRUN=${launcher} EMULATED=$<TARGET_EXISTS:emulated_plugin>)
 endforeach()
 
 # The launcher's options are Open MPI's. It leaks by design, and unloads the code that did.

@@ -25,12 +25,12 @@ struct Order {
 
 struct Report {
   enum class Kind : uint8_t {
-    ready,      // with its setup
-    done,       // with records
-    too_large,  // the problem does not fit the device
-    failed,     // no kernel is right
-    died,       // and is being started again
-    retired,    // for good
+    ready,    // with its setup
+    done,     // with records
+    skipped,  // the device has no memory or no kernel for the problem
+    failed,   // no kernel is right
+    died,     // and is being started again
+    retired,  // for good
     still_here,
   };
   Kind kind = Kind::ready;

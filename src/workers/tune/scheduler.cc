@@ -93,7 +93,7 @@ void Scheduler::settle(Job& job, Fate fate, const std::string& reason) {
 
 void Scheduler::finish(Job& job, const Report& report, double seconds) {
   if (report.kind != Report::Kind::done) {
-    return settle(job, report.kind == Report::Kind::too_large ? Fate::too_large : Fate::failed,
+    return settle(job, report.kind == Report::Kind::skipped ? Fate::skipped : Fate::failed,
                   report.reason);
   }
   const tuning::Record& record = report.records.at(0);

@@ -27,7 +27,7 @@ struct TimeLimits {
 
 class Scheduler {
  public:
-  enum class Fate : uint8_t { waiting, known, tuned, cut_short, too_large, failed };
+  enum class Fate : uint8_t { waiting, known, tuned, cut_short, skipped, failed };
 
   // A task for one kind of device.
   struct Job {

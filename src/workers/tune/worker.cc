@@ -15,6 +15,7 @@
 #include "ops/replay.h"
 #include "runtime/check.h"
 #include "runtime/plugins.h"
+#include "tuning/candidates.h"
 #include "tuning/observer.h"
 #include "tuning/offline.h"
 #include "tuning/tuner.h"
@@ -49,13 +50,13 @@ class Bench {
   Report carry_out(const Order& order) {
     const tuning::ExactProblem& first = order.calls.at(0);
     write_log("{} {} for {}", first.key.op, first.shape, first.key.problem);
-    Report report = {.kind = Report::Kind::done};
+    Report report;
     try {
-      report.records = tune(order);
+      report = tune(order);
     } catch (const OutOfMemory& error) {
-      report = {.kind = Report::Kind::too_large, .reason = error.what()};
+      report = {.kind = Report::Kind::skipped, .reason = error.what()};
     } catch (const std::bad_alloc&) {
-      report = {.kind = Report::Kind::too_large, .reason = "the host has no memory for scratch"};
+      report = {.kind = Report::Kind::skipped, .reason = "the host has no memory for scratch"};
     } catch (const Error& error) {
       report = {.kind = Report::Kind::failed, .reason = error.what()};
     }
@@ -89,7 +90,7 @@ class Bench {
     ++pulse_.steps;
   }
 
-  std::vector<tuning::Record> tune(const Order& order) {
+  Report tune(const Order& order) {
     std::deque<ops::Replay> replays;
     std::vector<runtime::Call> calls;
     calls.reserve(order.calls.size());
@@ -99,8 +100,14 @@ class Bench {
     const double needed = op.scratch_bytes(calls.front().problem());
     const double most = memory_share_ * static_cast<double>(info().memory_bytes);
     if (needed > most) {
-      throw OutOfMemory(fmt::format("a search needs {} of scratch, and a worker may take {}",
-                                    runtime::bytes_text(needed), runtime::bytes_text(most)));
+      return {.kind = Report::Kind::skipped,
+              .reason = fmt::format("a search needs {} of scratch, and a worker may take {}",
+                                    runtime::bytes_text(needed), runtime::bytes_text(most))};
+    }
+    const nc_provider* fallback = &runtime::state_of(stream_.device()).fallback;
+    if (tuning::allowed_candidates(calls.front(), {}).front().provider == fallback) {
+      return {.kind = Report::Kind::skipped,
+              .reason = "the device has no kernel for it, so it runs on the CPU"};
     }
     tuning::Commission commission = {
         {}, order.calls.front().key.restriction, order.earlier, order.barred};
@@ -108,7 +115,7 @@ class Bench {
     commission.effort.before_step = [&](const runtime::Candidate& next) {
       announce(tuning::name_of(next));
     };
-    return tuning::tune_bucket(op, calls, commission);
+    return {.kind = Report::Kind::done, .records = tuning::tune_bucket(op, calls, commission)};
   }
 
   Stream stream_;
