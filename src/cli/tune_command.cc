@@ -185,7 +185,7 @@ class TuneRun {
     Workload workload = read_workloads(arguments_.files);
     const std::string restriction = tuning::restriction_of(settings());
     workers::TaskList list;
-    std::map<tuning::ExactProblem, int64_t> unrecorded;
+    std::map<tuning::Key, double> unrecorded;
     for (const auto& [problem, calls] : workload.calls) {
       if (!problem.unsupported.empty()) {
         unsupported_.emplace_back(problem, calls);
@@ -195,14 +195,15 @@ class TuneRun {
       if (!restriction.empty()) call.key.restriction = restriction;
       list.add(call, calls);
       if (problem.tensors.empty() || call.key.restriction != problem.restriction)
-        unrecorded[call] += calls;
+        unrecorded[call.key] += calls;
     }
     // The report weighs by these. Writing them also finds at once a store that cannot be written.
     tuning::Contents counts = {{}, workload.recorded};
-    for (const auto& [call, calls] : unrecorded) {
-      if (calls > 0)
-        counts.tallies.push_back(
-            {call, std::string(tuning::kWorkloadFiles), calls, std::time(nullptr)});
+    for (const auto& [key, calls] : unrecorded) {
+      counts.tallies.push_back({{key, "", 0, "", "", ""},
+                                std::string(tuning::kWorkloadFiles),
+                                static_cast<int64_t>(std::clamp(calls, 1.0, 0x1p53)),
+                                std::time(nullptr)});
     }
     tuning::merge_into(store_, counts);
 

@@ -29,7 +29,8 @@ struct Tally {
   int64_t seen_at = 0;  // Unix time
 };
 
-// The process of the calls that `tune` found in files. They weigh a report, and were not recorded.
+// The process of the calls that `tune` found in files. These tallies have only a key: they weigh
+// a report, and are no recording.
 inline constexpr std::string_view kWorkloadFiles = "workload";
 
 struct Contents {

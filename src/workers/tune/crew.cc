@@ -28,6 +28,25 @@ constexpr int kMostFailedStarts = 3;
 constexpr int kDeathMilliseconds = 10'000;
 constexpr int kFarewellMilliseconds = 500;
 
+Words environment_with(const Variables& changes) {
+  Words entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string name(*entry, std::strcspn(*entry, "="));
+    if (!is_rank_variable(name) && !changes.contains(name)) entries.emplace_back(*entry);
+  }
+  for (const auto& [name, value] : changes) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
+
+std::string cause_of_death(int status) {
+  if (!WIFSIGNALED(status)) return fmt::format("exited with status {}", WEXITSTATUS(status));
+  const int signal = WTERMSIG(status);
+  return fmt::format("{} ({})", signal == SIGKILL || signal == SIGTERM ? "was killed" : "crashed",
+                     strsignal(signal));
+}
+
+}  // namespace
+
 // Owns a file descriptor, and keeps it clear of the numbers that a worker expects.
 class Descriptor {
  public:
@@ -50,25 +69,6 @@ class Descriptor {
  private:
   int number_ = -1;
 };
-
-Words environment_with(const Variables& changes) {
-  Words entries;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string name(*entry, std::strcspn(*entry, "="));
-    if (!is_rank_variable(name) && !changes.contains(name)) entries.emplace_back(*entry);
-  }
-  for (const auto& [name, value] : changes) entries.push_back(fmt::format("{}={}", name, value));
-  return entries;
-}
-
-std::string cause_of_death(int status) {
-  if (!WIFSIGNALED(status)) return fmt::format("exited with status {}", WEXITSTATUS(status));
-  const int signal = WTERMSIG(status);
-  return fmt::format("{} ({})", signal == SIGKILL || signal == SIGTERM ? "was killed" : "crashed",
-                     strsignal(signal));
-}
-
-}  // namespace
 
 double AwakeClock::now() {
   const auto time = std::chrono::steady_clock::now();

@@ -14,6 +14,9 @@ using State = Scheduler::Worker::State;
 // Under a budget, a race gets this long however small its share: a shorter one would mostly pay
 // for its probes.
 constexpr double kShortestRace = 1;
+// The first orders wait so long for all workers: those that still load libraries would disturb the
+// times, and shares of a budget depend on their number.
+constexpr double kMusterSeconds = 5;
 // Races in flight at the end of a budget may overrun it by so many seconds, or this part of it.
 constexpr double kGraceSeconds = 2;
 constexpr double kGraceShare = 0.1;
@@ -185,6 +188,10 @@ std::optional<Order> Scheduler::next_order(Pool& pool, Worker& worker, double no
 
 std::vector<std::pair<size_t, Order>> Scheduler::hand_out(double now) {
   std::vector<std::pair<size_t, Order>> orders;
+  if (now < std::min(kMusterSeconds, kGraceShare * limits_.budget) &&
+      std::ranges::count(workers_, State::starting, &Worker::state) > 0) {
+    return orders;
+  }
   for (auto& [setup, pool] : pools_) {
     while (!pool.idle.empty()) {
       auto order = next_order(pool, workers_[*pool.idle.begin()], now);
