@@ -6,7 +6,7 @@ CONFIGURE := cmake --preset release --log-level=WARNING -DNARROWCAST_WERROR=$(NA
 .DEFAULT_GOAL := build
 # The targets share one build folder, and Ninja uses every core by itself.
 .NOTPARALLEL:
-.PHONY: build run test test-cpp sanitize lint lint-cpp bench clean python-packages
+.PHONY: build run test test-cpp test-programs sanitize lint lint-cpp bench clean python-packages
 
 build:
 	@$(INSTALL_PACKAGES) build
@@ -18,11 +18,13 @@ run: build
 	build/bin/narrowcast train --recipe fp32,mxfp8 --out build/run
 
 test: test-cpp
-test-cpp:
+test-cpp: test-programs
+	ctest --preset release --parallel 2
+
+test-programs:
 	@$(INSTALL_PACKAGES) build test
 	$(CONFIGURE) -DNARROWCAST_TESTS=ON
 	cmake --build --preset release
-	ctest --preset release
 
 sanitize:
 	@$(INSTALL_PACKAGES) build test

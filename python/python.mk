@@ -16,13 +16,17 @@ PYTHON_BUILD_OPTIONS := --no-build-isolation -Cbuild-dir=$(PYTHON_BUILD) \
   '-Ccmake.define.NARROWCAST_GPUS=$(NARROWCAST_GPUS)' \
   $(if $(NARROWCAST_WERROR),-Ccmake.define.NARROWCAST_WERROR=$(NARROWCAST_WERROR))
 
-.PHONY: python test-python test-package lint-python clean-python
+.PHONY: python python-dependencies test-python test-package lint-python clean-python
 
 # PyTorch is several gigabytes, so a copy that the base interpreter has is used.
 $(VENV)/.build-tools: pyproject.toml
 	$(PYTHON) -m venv --system-site-packages $(VENV)
 	$(PIP) install 'pip>=23.1' 'nanobind>=2.4' 'scikit-build-core>=0.11' build
 	touch $@
+
+# The large ones, which need nothing built.
+python-dependencies: $(VENV)/.build-tools
+	$(PIP) install --no-compile torch transformers matplotlib
 
 python: $(VENV)/.build-tools
 	$(PIP) install $(PYTHON_BUILD_OPTIONS) --editable '.[test]'
