@@ -60,7 +60,8 @@ def grouped_matmul(
     else:
         import narrowcast._torch_grouped as autograd
 
-        product = autograd.grouped_matmul(a, b, ends, (a_cast, b_cast, grad_cast), seed, dtype)
+        grouped: Any = autograd.grouped_matmul  # its Tensor is the caller's Array
+        product = grouped(a, b, ends, (a_cast, b_cast, grad_cast), seed, dtype)
     return product
 
 

@@ -111,9 +111,10 @@ tuning::Result read_result(const Field& candidate) {
           candidate["reason"].is_null() ? "" : candidate["reason"].text()};
 }
 
+// Nested parts name their types: GCC 12 destroys a bare {...} twice if a later field throws.
 tuning::Record read_record(const Field& entry) {
   tuning::Record record{key_of(entry),
-                        {entry["device"].text(), parallelism_of(entry), {}},
+                        tuning::Setup{entry["device"].text(), parallelism_of(entry), {}},
                         entry["shape"].text(),
                         entry["tuned_at"].time(),
                         {}};
@@ -137,11 +138,10 @@ tuning::Record read_record(const Field& entry) {
 }
 
 tuning::Tally read_tally(const Field& entry) {
-  return {{key_of(entry), entry["device"].text(), parallelism_of(entry), entry["shape"].text(),
-           entry["tensors"].text(), entry["parameters"].text()},
-          entry["process"].text(),
-          entry["calls"].integer(1),
-          entry["seen_at"].time()};
+  return {tuning::ExactProblem{key_of(entry), entry["device"].text(), parallelism_of(entry),
+                               entry["shape"].text(), entry["tensors"].text(),
+                               entry["parameters"].text()},
+          entry["process"].text(), entry["calls"].integer(1), entry["seen_at"].time()};
 }
 
 tuning::Contents read_contents(const std::string& text) {

@@ -38,7 +38,7 @@ ExactProblem describe(const Tunable& op, const runtime::Call& call, const Settin
   for (const nc_tensor& tensor : std::span(problem.tensors, problem.tensor_count)) {
     tensors.append(tensors.empty() ? "" : " ").append(text_of(tensor));
   }
-  return {.key = {op.name, op.bucket(problem), restriction_of(settings)},
+  return {.key = Key{op.name, op.bucket(problem), restriction_of(settings)},
           .device = runtime::state_of(call.stream().device()).info.model,
           .parallelism = problem.parallelism,
           .shape = op.shape(problem),

@@ -118,11 +118,9 @@ std::vector<Record> select_records(Database& database, const Key* key) {
         outcome.results[outcome.winner].status != Status::ok) {
       throw DatabaseError(Kind::damaged, "a search has no verified winner");
     }
-    records.push_back({{row.text(0), row.text(1), row.text(2)},
-                       {row.text(3), static_cast<int>(row.integer(4)), lines_of(row.text(5))},
-                       row.text(6),
-                       row.integer(7),
-                       std::move(outcome)});
+    records.push_back({Key{row.text(0), row.text(1), row.text(2)},
+                       Setup{row.text(3), static_cast<int>(row.integer(4)), lines_of(row.text(5))},
+                       row.text(6), row.integer(7), std::move(outcome)});
   }
   return records;
 }
@@ -134,15 +132,10 @@ std::vector<Tally> select_tallies(Database& database) {
   std::vector<Tally> tallies;
   while (row.step()) {
     if (row.integer(9) < 1) throw DatabaseError(Kind::damaged, "a count is impossible");
-    tallies.push_back({{{row.text(0), row.text(1), row.text(2)},
-                        row.text(3),
-                        static_cast<int>(row.integer(4)),
-                        row.text(5),
-                        row.text(6),
-                        row.text(7)},
-                       row.text(8),
-                       row.integer(9),
-                       row.integer(10)});
+    tallies.push_back(
+        {ExactProblem{Key{row.text(0), row.text(1), row.text(2)}, row.text(3),
+                      static_cast<int>(row.integer(4)), row.text(5), row.text(6), row.text(7)},
+         row.text(8), row.integer(9), row.integer(10)});
   }
   return tallies;
 }

@@ -181,6 +181,8 @@ TEST_F(Commands, ImportRefusesAllIfAnythingIsBad) {
   };
   const auto refuses_value = [&](const char* pointer, const Json& value, const std::string& part) {
     Json document = Json::parse(kVersion1);
+    // Too long for a string's own bytes, so that one freed twice on the way out is noticed.
+    document["results"][0]["device"] = document["recorded"][0]["device"] = std::string(99, 'x');
     document[Json::json_pointer(pointer)] = value;
     return refuses_text(document.dump(), part);
   };
