@@ -45,8 +45,14 @@ narrowcast_layer(src/cli PUBLIC nc_check nc_workers nc_workloads nlohmann_json::
 narrowcast_optimise_little(nc_workers nc_check nc_cli)
 # Vectors of scalable width cannot live in arrays, so Arm uses NEON. SSSE3 has no rounding
 # instruction, and the AVX-512 variants add nothing that these kernels use.
-target_compile_definitions(nc_cpu PUBLIC
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+set(unused_targets HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)
+# Instrumented kernels take minutes to compile. So the sanitizers see one width less, and leave null
+# pointers to the processor.
+if(CMAKE_BUILD_TYPE STREQUAL Sanitizers)
+  string(APPEND unused_targets |HWY_SSE4)
+  target_compile_options(nc_cpu PRIVATE -fno-sanitize=null,vptr)
+endif()
+target_compile_definitions(nc_cpu PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")
 # Changes no result, and lets the references round without calls or branches.
 target_compile_options(nc_ops PRIVATE -fno-trapping-math)
 target_compile_definitions(nc_runtime PRIVATE NARROWCAST_LIBDIR="${CMAKE_INSTALL_LIBDIR}")

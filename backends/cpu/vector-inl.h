@@ -14,6 +14,11 @@
 
 #define NC_INLINE_LAMBDA __attribute__((always_inline))
 
+#ifdef __SANITIZE_ADDRESS__  // instrumented loops take minutes to compile when unrolled
+#undef HWY_UNROLL
+#define HWY_UNROLL(factor)
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace narrowcast::cpu::HWY_NAMESPACE {
 

@@ -19,12 +19,12 @@ constexpr int64_t kMostProblems = 1'000'000;
 constexpr int64_t kMostAliasedNodes = 10'000'000;
 constexpr size_t kMostDepth = 64;
 
-struct Node {
+struct Item {
   enum class Kind : uint8_t { null, scalar, list, map };
   Kind kind;
   int line;
   std::string text = {};
-  std::vector<const Node*> children = {};  // of a map: keys and values in turn
+  std::vector<const Item*> children = {};  // of a map: keys and values in turn
   int64_t size = 1;                        // in nodes, with aliases expanded
 
   template <class... Args>
@@ -44,7 +44,7 @@ struct Node {
     }
   }
 
-  const std::vector<const Node*>& items(Text name) const {
+  const std::vector<const Item*>& items(Text name) const {
     if (kind != Kind::list && kind != Kind::null) fail("{} must be a list", name);
     return children;
   }
@@ -53,26 +53,26 @@ struct Node {
   }
 
   // Null if the key is absent or empty. As in PyYAML, the last of equal keys counts, then `<<`.
-  const Node* find(Text key) const {
-    const Node* merged = nullptr;
+  const Item* find(Text key) const {
+    const Item* merged = nullptr;
     for (size_t i = kind == Kind::map ? children.size() : 0; i > 1; i -= 2) {
-      const Node* value = children[i - 1];
+      const Item* value = children[i - 1];
       if (children[i - 2]->text == key) return value->kind != Kind::null ? value : nullptr;
       if (children[i - 2]->text == "<<") merged = value;
     }
     if (merged == nullptr) return nullptr;
     if (merged->kind == Kind::map) return merged->find(key);
-    for (const Node* source : merged->children) {
-      if (const Node* found = source->find(key)) return found;
+    for (const Item* source : merged->children) {
+      if (const Item* found = source->find(key)) return found;
     }
     return nullptr;
   }
   Text word(Text key, Text fallback) const {
-    const Node* value = find(key);
+    const Item* value = find(key);
     return value != nullptr ? value->text : fallback;
   }
   bool flag(Text key, bool fallback) const {
-    const Node* value = find(key);
+    const Item* value = find(key);
     return value != nullptr ? value->blame([&] { return read_flag(key, value->text); }) : fallback;
   }
 };
@@ -86,11 +86,11 @@ class Tree : public YAML::EventHandler {
       for (YAML::Parser parser(input); parser.HandleNextDocument(*this);) {
       }
     } catch (const YAML::Exception& error) {
-      Node{Node::Kind::null, error.mark.line + 1}.fail("it is not valid YAML: {}", error.msg);
+      Item{Item::Kind::null, error.mark.line + 1}.fail("it is not valid YAML: {}", error.msg);
     }
   }
 
-  std::vector<const Node*> documents;
+  std::vector<const Item*> documents;
 
  private:
   using Mark = const YAML::Mark&;
@@ -99,32 +99,32 @@ class Tree : public YAML::EventHandler {
   void OnDocumentStart(Mark mark) override {
     // On some stray marks the parser finds empty documents without end.
     if (std::exchange(document_start_, mark.pos) == mark.pos) {
-      Node{Node::Kind::null, mark.line + 1}.fail("it is not valid YAML");
+      Item{Item::Kind::null, mark.line + 1}.fail("it is not valid YAML");
     }
     anchors_.clear();
   }
   void OnDocumentEnd() override {}
   void OnNull(Mark mark, YAML::anchor_t anchor) override {
-    open(Node::Kind::null, mark, anchor);
+    open(Item::Kind::null, mark, anchor);
     close();
   }
   void OnScalar(Mark mark, Tag /*tag*/, YAML::anchor_t anchor, const std::string& text) override {
-    open(Node::Kind::scalar, mark, anchor).text = trim(text);
+    open(Item::Kind::scalar, mark, anchor).text = trim(text);
     close();
   }
   void OnSequenceStart(Mark mark, Tag /*tag*/, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value /*style*/) override {
-    open(Node::Kind::list, mark, anchor);
+    open(Item::Kind::list, mark, anchor);
   }
   void OnMapStart(Mark mark, Tag /*tag*/, YAML::anchor_t anchor,
                   YAML::EmitterStyle::value /*style*/) override {
-    open(Node::Kind::map, mark, anchor);
+    open(Item::Kind::map, mark, anchor);
   }
   void OnSequenceEnd() override { close(); }
   void OnMapEnd() override { close(); }
   void OnAlias(Mark mark, YAML::anchor_t anchor) override {
-    const Node here = {Node::Kind::null, mark.line + 1};
-    const Node* target = anchors_[anchor];
+    const Item here = {Item::Kind::null, mark.line + 1};
+    const Item* target = anchors_[anchor];
     if (target == nullptr) here.fail("an alias stands inside what it names");
     aliased_ += target->size;
     if (aliased_ > kMostAliasedNodes)
@@ -132,8 +132,8 @@ class Tree : public YAML::EventHandler {
     attach(target);
   }
 
-  Node& open(Node::Kind kind, Mark mark, YAML::anchor_t anchor) {
-    Node& node = nodes_.emplace_back(Node{kind, mark.line + 1});
+  Item& open(Item::Kind kind, Mark mark, YAML::anchor_t anchor) {
+    Item& node = nodes_.emplace_back(Item{kind, mark.line + 1});
     if (open_.size() == kMostDepth) node.fail("it nests more than {} deep", kMostDepth);
     open_.emplace_back(&node, anchor);
     return node;
@@ -144,15 +144,15 @@ class Tree : public YAML::EventHandler {
     if (anchor != YAML::NullAnchor) anchors_[anchor] = node;
     attach(node);
   }
-  void attach(const Node* node) {
+  void attach(const Item* node) {
     if (open_.empty()) return documents.push_back(node);
     open_.back().first->children.push_back(node);
     open_.back().first->size += node->size;
   }
 
-  std::deque<Node> nodes_;
-  std::vector<std::pair<Node*, YAML::anchor_t>> open_;
-  std::map<YAML::anchor_t, const Node*> anchors_;
+  std::deque<Item> nodes_;
+  std::vector<std::pair<Item*, YAML::anchor_t>> open_;
+  std::map<YAML::anchor_t, const Item*> anchors_;
   int64_t aliased_ = 0;
   int document_start_ = -1;
 };
@@ -163,10 +163,10 @@ struct Axis {
   size_t copies = 0;  // with no values: the index whose value it takes
 };
 
-Axis range_axis(const Node& node) {
-  if (node.kind == Node::Kind::scalar) return {{}, static_cast<size_t>(node.count("an index"))};
+Axis range_axis(const Item& node) {
+  if (node.kind == Item::Kind::scalar) return {{}, static_cast<size_t>(node.count("an index"))};
   std::vector<int64_t> numbers;
-  for (const Node* item : node.items("an axis")) numbers.push_back(item->count("a size"));
+  for (const Item* item : node.items("an axis")) numbers.push_back(item->count("a size"));
   if (numbers.empty() || numbers.size() > 4)
     node.fail("an axis has {} numbers; it must have 1 to 4", numbers.size());
   const int64_t last = numbers.back();
@@ -184,7 +184,7 @@ Axis range_axis(const Node& node) {
   return axis;
 }
 
-Problem problem_type(const Node& node, bool has_beta) {
+Problem problem_type(const Item& node, bool has_beta) {
   if (node.find("DataType") == nullptr) node.fail("the problem type has no DataType");
   const std::string mode = lower(node.word("UseScaleAB", ""));
   const Scaling scaling = mode == "vector"                     ? Scaling::vector
@@ -212,13 +212,13 @@ Problem problem_type(const Node& node, bool has_beta) {
 // Counts all entries before it expands any, so that too many are refused at once.
 class Tensile {
  public:
-  void read(const Node& root, Workload& workload) {
-    const Node* global = root.find("GlobalParameters");
+  void read(const Item& root, Workload& workload) {
+    const Item* global = root.find("GlobalParameters");
     if (global != nullptr) read_devices(*global, workload);
     const bool has_beta = global == nullptr || global->word("DataInitTypeBeta", "2") != "0";
-    const Node* benchmarks = root.find("BenchmarkProblems");
+    const Item* benchmarks = root.find("BenchmarkProblems");
     if (benchmarks == nullptr) root.fail("BenchmarkProblems is missing or empty");
-    for (const Node* benchmark : benchmarks->items("BenchmarkProblems")) {
+    for (const Item* benchmark : benchmarks->items("BenchmarkProblems")) {
       const auto& parts = benchmark->items("an entry of BenchmarkProblems");
       if (parts.size() < 2) benchmark->fail("a problem type must be followed by a group of sizes");
       const std::string operation = lower(parts[0]->word("OperationType", "GEMM"));
@@ -230,7 +230,7 @@ class Tensile {
         parts[0]->fail("OperationType is {}; it must be GEMM", formats::quote(operation));
       types_.push_back(problem_type(*parts[0], has_beta));
       is_batched_ = parts[0]->flag("Batched", false);
-      for (const Node* group : std::span(parts).subspan(1)) read_group(*group);
+      for (const Item* group : std::span(parts).subspan(1)) read_group(*group);
     }
   }
 
@@ -264,59 +264,59 @@ class Tensile {
     int64_t problems = 1;
   };
 
-  static void read_devices(const Node& global, Workload& workload) {
-    const Node* list = global.find("DeviceList");
-    if (list == nullptr || (list->kind == Node::Kind::list && list->children.empty())) {
+  static void read_devices(const Item& global, Workload& workload) {
+    const Item* list = global.find("DeviceList");
+    if (list == nullptr || (list->kind == Item::Kind::list && list->children.empty())) {
       list = global.find("Device");
       // Nearly every file spells out this default.
       if (list == nullptr || list->text == "0") return;
     }
     const auto items =
-        list->kind == Node::Kind::scalar ? std::vector{list} : list->items("DeviceList");
+        list->kind == Item::Kind::scalar ? std::vector{list} : list->items("DeviceList");
     if (items.empty()) return;
     std::vector<int> devices;
-    for (const Node* item : items) {
+    for (const Item* item : items) {
       if (item->text == "-1" && items.size() == 1) break;
       devices.push_back(static_cast<int>(std::min<int64_t>(item->count("a device"), INT32_MAX)));
     }
     workload.devices = devices;
   }
 
-  void read_group(const Node& group) {
+  void read_group(const Item& group) {
     const size_t before = entries_.size();
-    if (const Node* parameters = group.find("BenchmarkFinalParameters")) {
-      for (const Node* parameter : parameters->items("BenchmarkFinalParameters")) {
-        const Node* sizes = parameter->find("ProblemSizes");
+    if (const Item* parameters = group.find("BenchmarkFinalParameters")) {
+      for (const Item* parameter : parameters->items("BenchmarkFinalParameters")) {
+        const Item* sizes = parameter->find("ProblemSizes");
         if (sizes == nullptr) continue;
-        for (const Node* entry : sizes->items("ProblemSizes")) read_entry(*entry);
+        for (const Item* entry : sizes->items("ProblemSizes")) read_entry(*entry);
       }
     }
     if (entries_.size() == before)
       group.fail("the group has no ProblemSizes in BenchmarkFinalParameters");
   }
 
-  void read_exact(const Node& exact, Entry& entry) const {
-    const Node* sizes = exact.kind == Node::Kind::map ? exact.find("sizes") : &exact;
+  void read_exact(const Item& exact, Entry& entry) const {
+    const Item* sizes = exact.kind == Item::Kind::map ? exact.find("sizes") : &exact;
     if (sizes == nullptr) exact.fail("Exact has no sizes");
-    for (const Node* size : sizes->items("Exact")) entry.axes.push_back({{size->count("a size")}});
-    if (const Node* count = exact.find("count")) entry.calls = count->count("count");
+    for (const Item* size : sizes->items("Exact")) entry.axes.push_back({{size->count("a size")}});
+    if (const Item* count = exact.find("count")) entry.calls = count->count("count");
     if (sizes == &exact || entry.axes.size() != indices()) return;
     for (const Text key : {"stridesD", "stridesC", "stridesA", "stridesB"}) {
-      const Node* strides = exact.find(key);
+      const Item* strides = exact.find(key);
       const bool has_ld = strides != nullptr && strides->items(key).size() > 1 &&
                           strides->children[1]->text != "-1";
       entry.axes.push_back({{has_ld ? strides->children[1]->count(key) : 0}});
     }
   }
 
-  void read_entry(const Node& node) {
+  void read_entry(const Item& node) {
     Entry entry = {types_.size() - 1, is_batched_};
-    const Node* range = node.find("Range");
-    if (const Node* exact = node.find("Exact")) {
+    const Item* range = node.find("Range");
+    if (const Item* exact = node.find("Exact")) {
       read_exact(*exact, entry);
     } else if (range != nullptr && !range->items("Range").empty()) {
       if (range->children.size() > indices() + 4) node.fail("Range has too many axes");
-      for (const Node* axis : range->children) entry.axes.push_back(range_axis(*axis));
+      for (const Item* axis : range->children) entry.axes.push_back(range_axis(*axis));
       if (entry.axes.size() < indices()) entry.axes.resize(indices());
       entry.axes.resize(indices() + 4, {{0}});
     } else if (node.find("MinStride") != nullptr) {
@@ -354,9 +354,9 @@ class Tensile {
   int64_t total_ = 0;
 };
 
-void read_profile(const Node& root, Workload& workload) {
-  for (const Node* call : root.items("a profile")) {
-    if (call->kind != Node::Kind::map) call->fail("a call in a profile must be a map");
+void read_profile(const Item& root, Workload& workload) {
+  for (const Item* call : root.items("a profile")) {
+    if (call->kind != Item::Kind::map) call->fail("a call in a profile must be a map");
     Fields fields;
     for (size_t i = 0; i + 1 < call->children.size(); i += 2) {
       fields.emplace_back(call->children[i]->text, call->children[i + 1]->text);
@@ -380,8 +380,8 @@ bool is_yaml_workload(Text line) {
 void read_yaml(const std::string& text, Workload& workload) {
   const Tree tree(text);
   Tensile tensile;
-  for (const Node* root : tree.documents) {
-    if (root->kind == Node::Kind::map) {
+  for (const Item* root : tree.documents) {
+    if (root->kind == Item::Kind::map) {
       tensile.read(*root, workload);
     } else {
       read_profile(*root, workload);

@@ -55,7 +55,7 @@ class Scheduler {
   Scheduler(std::vector<Task> tasks, const std::vector<tuning::Record>& known, size_t workers,
             const TimeLimits& limits);
 
-  void hear(size_t worker, const Report& report, double now);
+  void hear(size_t number, const Report& report, double now);
   // For each idle worker that there is work for.
   std::vector<std::pair<size_t, Order>> hand_out(double now);
   bool is_over(double now) const;
