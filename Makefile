@@ -6,6 +6,7 @@ CONFIGURE := cmake --preset release --log-level=WARNING -DNARROWCAST_WERROR=$(NA
 .DEFAULT_GOAL := build
 # The targets share one build folder, and Ninja uses every core by itself.
 .NOTPARALLEL:
+.PHONY: test-gpu-builds test-other-gpu-builds
 .PHONY: build run test test-cpp test-programs sanitize lint lint-cpp bench clean python-packages
 
 build:
@@ -45,6 +46,16 @@ bench: python
 	$(PIP) install --target build/peers --upgrade --no-deps qtorch torchao
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PYTHONPATH=$(CURDIR)/build/peers \
 	  TORCH_EXTENSIONS_DIR=$(CURDIR)/build/peers $(VENV_PYTHON) bench/performance.py build $(BENCH)
+
+# The cuda and hip plug-ins, with their vendors' compilers and without a GPU. The second target has
+# the other architectures that the manual names.
+test-gpu-builds: GPU_ARCHITECTURES := 'sm_80 sm_90a' 'gfx942 gfx1100'
+test-other-gpu-builds: GPU_ARCHITECTURES := 'sm_89 sm_100 sm_120' 'gfx90a gfx950 gfx1201'
+test-gpu-builds test-other-gpu-builds:
+	@$(INSTALL_PACKAGES) build gpus
+	$(CONFIGURE)
+	cmake --build --preset release --target narrowcast_program
+	NARROWCAST_WERROR=$(NARROWCAST_WERROR) scripts/test-gpu-builds $(GPU_ARCHITECTURES)
 
 clean:
 	rm -rf build

@@ -16,7 +16,8 @@
 
 namespace narrowcast::gpu::vendor {
 
-inline constexpr const char* kRuntimeLibrary = "libcudart";
+// Streams and memory belong to the driver, so copies of the runtime may share a process.
+inline constexpr std::string_view kRuntimeLibrary;
 inline constexpr int64_t kMostBlocks = INT32_MAX;
 
 using Properties = cudaDeviceProp;
@@ -43,6 +44,8 @@ inline bool has_unit(MmaSync /*unit*/, const std::string& architecture) {
 
 #ifdef __CUDACC__
 #define NC_DEVICE __device__ __forceinline__
+// Two blocks to a multiprocessor, so that one works while the other is at a barrier.
+#define NC_BLOCK_BOUNDS(threads) __launch_bounds__(threads, 2)
 #define NC_KERNEL_ARGUMENT(type) const __grid_constant__ type
 #define NC_LAUNCH(kernel, blocks, threads, stream, ...) \
   kernel<<<blocks, threads, 0, stream>>>(__VA_ARGS__)

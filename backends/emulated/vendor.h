@@ -12,12 +12,13 @@
 #define NC_API(name) narrowcast::emulator::name
 #define NC_COLLECTIVES(name) narrowcast::emulator::collectives::name
 #define NC_DEVICE inline
+#define NC_BLOCK_BOUNDS __launch_bounds__
 #define NC_KERNEL_ARGUMENT(type) const type&
 #define NC_LAUNCH narrowcast::emulator::launch_kernel
 
 namespace narrowcast::gpu::vendor {
 
-inline constexpr const char* kRuntimeLibrary = "libnarrowcast_emulator";
+inline constexpr std::string_view kRuntimeLibrary;
 // Small, so that tests meet grids that take several launches.
 inline constexpr int64_t kMostBlocks = 7;
 

@@ -1,5 +1,5 @@
 // Our own GEMM kernels: which there are, and in what order they are offered.
-#include <algorithm>
+#include <map>
 
 #include "gpu/gemm_tiled.h"
 #include "gpu/ops.h"
@@ -61,16 +61,14 @@ void add_family(const nc_problem& problem, const std::string& name, uint32_t fla
                 std::vector<Method>& kernels) {
   constexpr int kOutputsPerLine = 32;
   const GemmJob job = job_of(problem, {}, {});
-  std::vector<std::pair<int64_t, Method>> family;
+  std::multimap<int64_t, Method> family;
   const auto add = [&](int height, int width, void (*run)(Queue&, const nc_problem&)) {
     const int64_t rounds = ceil_div(job.tile_count(height, width), problem.parallelism);
-    family.push_back(
+    family.insert(
         {rounds * (height * width + kOutputsPerLine * (height + width)),
          {name + '_' + std::to_string(height) + 'x' + std::to_string(width), flags, run}});
   };
   (add(Kernel::kTileHeight, Kernel::kTileWidth, enqueue<Kernel>), ...);
-  std::stable_sort(family.begin(), family.end(),
-                   [](const auto& a, const auto& b) { return a.first < b.first; });
   for (const auto& entry : family) kernels.push_back(entry.second);
 }
 

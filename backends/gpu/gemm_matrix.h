@@ -77,7 +77,11 @@ struct MatrixGemm {
 
   NC_DEVICE void operator()(Shared& shared, int64_t number) const {
     // One file holds code for several architectures, and each has its own unit.
-    if constexpr (vendor::kCanIssue<Unit>) multiply_tile(shared, number);
+    if constexpr (vendor::kCanIssue<Unit>) {
+      multiply_tile(shared, number);
+    } else {
+      __builtin_trap();
+    }
   }
 
   NC_DEVICE void multiply_tile(Shared& shared, int64_t number) const {

@@ -2,6 +2,8 @@
 // order of k, whatever the tile. That is the canonical order of a GPU.
 #pragma once
 
+#include <algorithm>
+
 #include "gpu/gemm_tile.h"
 #include "gpu/matrix_units.h"
 
@@ -73,19 +75,21 @@ inline constexpr int kSide = 16;
 static_assert(kSide * kSide == kThreads);
 
 template <int kOwned>
+inline constexpr int kTogether = std::min(kOwned, 4);
+
+template <int kOwned>
 NC_DEVICE int owned_line(int thread, int i) {
-  constexpr int kTogether = kOwned < 4 ? kOwned : 4;
-  return (i / kTogether * kSide + thread) * kTogether + i % kTogether;
+  return (i / kTogether<kOwned> * kSide + thread) * kTogether<kOwned> + i % kTogether<kOwned>;
 }
 
 template <int kOwned>
 NC_DEVICE void read_owned(const float* lines, int thread, float (&values)[kOwned]) {
-  constexpr int kTogether = kOwned < 4 ? kOwned : 4;
   NC_UNROLL
-  for (int i = 0; i < kOwned; i += kTogether) {
-    const auto packet = Packet<float, kTogether>::load(lines + owned_line<kOwned>(thread, i));
+  for (int i = 0; i < kOwned; i += kTogether<kOwned>) {
+    const auto packet =
+        Packet<float, kTogether<kOwned>>::load(lines + owned_line<kOwned>(thread, i));
     NC_UNROLL
-    for (int j = 0; j < kTogether; ++j) values[i + j] = packet.item[j];
+    for (int j = 0; j < kTogether<kOwned>; ++j) values[i + j] = packet.item[j];
   }
 }
 

@@ -39,7 +39,7 @@ NC_DEVICE int wave_count() { return kThreads / vendor::lane_count(); }
 NC_DEVICE void barrier() { __syncthreads(); }
 
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads)
+__global__ void NC_BLOCK_BOUNDS(kThreads)
     entry(NC_KERNEL_ARGUMENT(Kernel) kernel, int64_t first_block) {
   __shared__ typename Kernel::Shared shared;
   kernel(shared, first_block + blockIdx.x);

@@ -30,6 +30,7 @@ void forget_error() { static_cast<void>(NC_API(GetLastError)()); }
 
 // PyTorch's streams and memory mean nothing to a second copy of the runtime.
 void refuse_second_runtime() {
+  if (vendor::kRuntimeLibrary.empty()) return;
   std::set<std::string> copies;
   dl_iterate_phdr(
       [](dl_phdr_info* library, size_t, void* found) {

@@ -8,7 +8,16 @@ if(NOT NARROWCAST_HIP_COMPILER OR NOT HIP_INCLUDE_DIR OR NOT HIP_LIBRARY)
 endif()
 cmake_path(GET HIP_INCLUDE_DIR PARENT_PATH rocm)
 
-set(NARROWCAST_HIP_ARCHITECTURES "gfx90a;gfx942;gfx1100" CACHE STRING "What to build for")
+# AMD's code runs only on the architecture that it was built for, so this machine's come first.
+if(NOT NARROWCAST_HIP_ARCHITECTURES)
+  execute_process(COMMAND ${rocm}/llvm/bin/amdgpu-arch OUTPUT_VARIABLE listing ERROR_QUIET)
+  string(REGEX MATCHALL "gfx[0-9a-f]+" present "${listing}")
+  list(REMOVE_DUPLICATES present)
+  if(NOT present)
+    set(present gfx90a gfx942 gfx1100)
+  endif()
+endif()
+set(NARROWCAST_HIP_ARCHITECTURES "${present}" CACHE STRING "What to build for")
 set(NARROWCAST_HIP_FLAGS "" CACHE STRING "More arguments of the HIP compiler, as a list")
 list(JOIN NARROWCAST_HIP_ARCHITECTURES , architectures)
 narrowcast_gpu_library(nc_hip VENDOR ${CMAKE_CURRENT_SOURCE_DIR}

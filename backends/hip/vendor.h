@@ -22,7 +22,7 @@
 
 namespace narrowcast::gpu::vendor {
 
-inline constexpr const char* kRuntimeLibrary = "libamdhip64";
+inline constexpr std::string_view kRuntimeLibrary = "libamdhip64";
 // A grid counts its threads in 32 bits.
 inline constexpr int64_t kMostBlocks = 1 << 23;
 
@@ -56,6 +56,7 @@ inline bool has_unit(Wmma12 /*unit*/, const std::string& architecture) {
 
 #ifdef __HIPCC__
 #define NC_DEVICE __device__ __forceinline__
+#define NC_BLOCK_BOUNDS __launch_bounds__
 #define NC_KERNEL_ARGUMENT(type) const type
 #define NC_LAUNCH(kernel, blocks, threads, stream, ...) \
   kernel<<<blocks, threads, 0, stream>>>(__VA_ARGS__)

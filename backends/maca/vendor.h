@@ -16,7 +16,7 @@
 
 namespace narrowcast::gpu::vendor {
 
-inline constexpr const char* kRuntimeLibrary = "libmcruntime";
+inline constexpr std::string_view kRuntimeLibrary = "libmcruntime";
 inline constexpr int64_t kMostBlocks = 1 << 23;
 
 using Properties = mcDeviceProp_t;
@@ -40,6 +40,7 @@ inline mcclResult_t abandon(mcclComm_t /*ranks*/) { return mcclSuccess; }
 
 #ifdef __MACACC__
 #define NC_DEVICE __device__ __forceinline__
+#define NC_BLOCK_BOUNDS __launch_bounds__
 #define NC_KERNEL_ARGUMENT(type) const type
 #define NC_LAUNCH(kernel, blocks, threads, stream, ...) \
   mcLaunchKernelGGL((kernel), dim3(blocks), dim3(threads), 0, stream, __VA_ARGS__)

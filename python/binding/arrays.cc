@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <memory>
 #include <string>
 
+#include "formats/names.h"
 #include "runtime/check.h"
 #include "runtime/plugins.h"
 
@@ -16,6 +18,7 @@ namespace {
 namespace nb = nanobind;
 using runtime::refuse;
 
+constexpr auto kGpuKinds = std::to_array<std::string_view>({"cuda", "hip", "maca"});
 constexpr size_t kHugePage = size_t{2} << 20;
 
 constexpr nb::dlpack::dtype half_width(nb::dlpack::dtype_code code) {
@@ -40,6 +43,9 @@ DType dtype_of(nb::dlpack::dtype type) {
   refuse("DLPack's type {} of {} bits is not one of ours", type.code, type.bits);
 }
 
+// One of kGpuKinds.
+std::atomic<const char*> cuda_kind = "cuda";
+
 Device device_of(const Array& array) {
   switch (array.device_type()) {
     case nb::device::cpu::value:
@@ -48,7 +54,7 @@ Device device_of(const Array& array) {
       return {};
     case nb::device::cuda::value:
     case nb::device::cuda_managed::value:
-      return Device("cuda:" + std::to_string(array.device_id()));
+      return Device(fmt::format("{}:{}", cuda_kind.load(), array.device_id()));
     case nb::device::rocm::value:
       return Device("hip:" + std::to_string(array.device_id()));
     default:
@@ -57,6 +63,10 @@ Device device_of(const Array& array) {
 }
 
 }  // namespace
+
+void set_cuda_kind(std::string_view kind) {
+  cuda_kind = kGpuKinds.at(formats::index_of_name("kind of GPU", kind, kGpuKinds)).data();
+}
 
 Tensor view_of(std::string_view name, const Array& array) {
   try {

@@ -13,6 +13,9 @@ namespace narrowcast::python {
 
 using Array = nanobind::ndarray<nanobind::ro>;
 
+// Which plug-in drives the devices that DLPack calls CUDA: "cuda", "hip" or "maca".
+void set_cuda_kind(std::string_view kind);
+
 // A view of the array's memory. `name` is the argument's, for errors. NumPy cannot export bf16, so
 // uint16 stands for it.
 Tensor view_of(std::string_view name, const Array& array);

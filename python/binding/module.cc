@@ -165,6 +165,7 @@ void bind_ops(nb::module_& module) {
                       stream_of(source, queue));
       },
       "x"_a, "out"_a, "axis"_a, "queue"_a, WithoutGil());
+  module.def("set_cuda_kind", &set_cuda_kind, "kind"_a);
   module.def("advise_huge_pages", &advise_huge_pages, "array"_a);
 }
 

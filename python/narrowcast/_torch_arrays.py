@@ -35,6 +35,15 @@ CODE_TYPES: dict[str, torch.dtype] = {
 }
 
 
+def gpu_kind(version: object = torch.version) -> str:
+    """Returns the plug-in for the devices that this build of PyTorch calls "cuda"."""
+    # MetaX's build gives a CUDA version too.
+    return next((kind for kind in ("maca", "hip") if getattr(version, kind, None)), "cuda")
+
+
+_core.set_cuda_kind(gpu_kind())
+
+
 class Torch:
     uint8: Any = torch.uint8
     float32: Any = torch.float32

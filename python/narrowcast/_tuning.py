@@ -79,7 +79,7 @@ def register_kernel(
         format: With None, `a` and `b` are float32 and rounded already. With a format, the kernel
             is offered only problems that round both to it, to nearest, and must do so itself.
         accepts: Given M, N and K, whether it takes that size.
-        device: It serves every device of this one's kind.
+        device: It serves every device of this one's kind. "cuda" means what it does to PyTorch.
     """
     if not callable(multiply):
         raise TypeError(f"multiply is {multiply!r}; it must be callable")
@@ -89,6 +89,10 @@ def register_kernel(
         raise ValueError(f"arrays is {arrays!r}; it must be 'torch' or 'numpy'")
     if arrays == "numpy" and device != "cpu":
         raise ValueError(f"device is {device!r}; NumPy arrays live on 'cpu'")
+    if text("device", device).partition(":")[0] == "cuda":
+        from narrowcast._torch_arrays import gpu_kind
+
+        device = device.replace("cuda", gpu_kind())
 
     def call(a: Any, b: Any, out: Any) -> None:
         if arrays == "numpy":
@@ -106,7 +110,7 @@ def register_kernel(
         call,
         None if format is None else text("format", format),
         accepts,
-        text("device", device),
+        device,
         arrays == "torch",
     )
 

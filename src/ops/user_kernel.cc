@@ -127,7 +127,8 @@ class UserProvider {
  public:
   explicit UserProvider(UserKernel kernel) : kernel_(std::move(kernel)) {
     const char* kind = runtime::state_of(kernel_.device).table.kind;
-    for (const Device device : Device::all()) {
+    // Listing all devices would start the GPUs' drivers.
+    for (const Device device : kernel_.device == Device() ? std::vector{Device()} : Device::all()) {
       if (runtime::state_of(device).table.kind != std::string_view(kind)) continue;
       devices_.push_back(device);
     }

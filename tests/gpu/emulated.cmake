@@ -9,6 +9,14 @@ endforeach()
 expect_the_cpus_losses(emulated:0)
 run(0 "all +[0-9]+ +0 +[0-9]+" ${PROGRAM} check)
 
+# Work on the CPU alone opens no device's plug-in.
+set(traced ${CMAKE_COMMAND} -E env LD_DEBUG=files ${PROGRAM} bench gemm --m 2 --n 2 --k 2 --device)
+run(0 "devices/emulated.so" ${traced} emulated:0)
+run(0 "winner" ${traced} cpu)
+if(errors MATCHES "plugins/devices")
+  message(FATAL_ERROR "A GEMM on the CPU opened a device's plug-in:\n${errors}")
+endif()
+
 set(ENV{NARROWCAST_EMULATED} devices=4)
 set(ENV{NARROWCAST_EMULATED_VISIBLE_DEVICES} 3,1,9,0)
 run(0 "emulated:0 +Emulated GPU #3[^\n]*\nemulated:1 +Emulated GPU #1[^\n]*\n\n" ${PROGRAM} devices)

@@ -18,7 +18,7 @@ target_compile_definitions(gpu_test PRIVATE
   QTORCH_CASES="${CMAKE_CURRENT_SOURCE_DIR}/python/data/qtorch_nearest.csv")
 add_test(NAME gpu_64_lanes COMMAND gpu_test)
 set_tests_properties(gpu PROPERTIES ENVIRONMENT
-  "NARROWCAST_TUNE=on;NARROWCAST_STORE=${gpu_folder}/32.sqlite;NARROWCAST_EMULATED=architecture=gfx950")
+  "NARROWCAST_STORE=${gpu_folder}/store.sqlite;NARROWCAST_EMULATED=architecture=gfx950")
 set_tests_properties(gpu_64_lanes PROPERTIES ENVIRONMENT
   "NARROWCAST_TUNE=off;NARROWCAST_EMULATED=lanes=64,order=reverse,architecture=gfx942")
 
@@ -52,7 +52,7 @@ configure_file(${stand_ins}/maca/mxcc.in ${sdk}/mxgpu_llvm/bin/mxcc @ONLY)
 # It compiles the kernels once more, and the sanitizers have seen those already.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   narrowcast_gpu_script(maca -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
-    -DCOMPILER=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR} -DMPIEXEC=${MPIEXEC_EXECUTABLE})
+    -DCOMPILER=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR})
 endif()
 
 # Never built: these give clang-tidy the flags of the other vendors' own files.

@@ -1,5 +1,7 @@
 #include <fmt/ranges.h>
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -111,8 +113,7 @@ TEST(GpuCasts, GiveTheSpecificationsBitsForAnyFormatRoundingAndLayout) {
     return random.one_of(
         {DType::fp32, DType::fp32, DType::fp32, DType::bf16, DType::fp16, DType::fp64});
   };
-  const char* rounds = std::getenv("GPU_CAST_ROUNDS");
-  for (int round = 0; round < (rounds != nullptr ? std::stoi(rounds) : 500); ++round) {
+  for (int round = 0; round < 500; ++round) {
     const Format format = random_format(random);
     const std::vector<int64_t> shape = random_shape(random);
     HostTensor x(random, shape, any_type());
@@ -226,6 +227,34 @@ TEST(GpuCasts, MatchQpytorch) {
           {std::ssize(batch.inputs)}, batch);
   }
   EXPECT_EQ(rows, 4545);
+}
+
+// Only the pages that are touched take memory.
+TEST(GpuKernels, ReachBeyondThirtyTwoBitOffsets) {
+  constexpr int64_t kStep = (int64_t{1} << 32) + 8;
+  constexpr size_t kBytes = (kStep + 64) * sizeof(float);
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) GTEST_SKIP() << "this system lends no 16 GiB of addresses";
+  auto* near = static_cast<float*>(memory);
+  float* far = near + kStep;
+  const Stream stream(a_gpu());
+  const auto two_rows = [&](int64_t first, int64_t cols) {
+    return Tensor::view(near + first, DType::fp32, {2, cols}, {kStep, 1}, a_gpu());
+  };
+  std::fill_n(near, 16, 17);
+  std::fill_n(far, 16, 465);
+  quantize(two_rows(0, 16), "e4m3fn", two_rows(16, 16), {}, stream);
+  stream.synchronize();
+  EXPECT_EQ(std::pair(near[31], far[31]), std::pair(16.0F, 448.0F));
+  for (const char* format : {"fp32", "bf16"}) {
+    far[33] = 0;
+    gemm({two_rows(16, 16), format}, {two_rows(16, 16).transposed(), format}, two_rows(32, 2), {},
+         stream);
+    stream.synchronize();
+    EXPECT_EQ(std::pair(near[33], far[33]), std::pair(16.0F * 16 * 448, 16.0F * 448 * 448));
+  }
+  munmap(memory, kBytes);
 }
 
 // Some of these tensors lie at addresses that a vendor's library refuses.
