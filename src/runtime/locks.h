@@ -1,6 +1,7 @@
 // Mutexes that survive fork(), as a DataLoader's workers need. They live as long as the process.
 #pragma once
 
+#include <memory>
 #include <mutex>
 
 namespace narrowcast::runtime {
@@ -16,13 +17,13 @@ class DataLock : public std::mutex {
 class TurnLock {
  public:
   TurnLock();
-  void lock() { mutex_->lock(); }
-  void unlock() { mutex_->unlock(); }
-  void reset_in_child() { mutex_ = new std::recursive_mutex; }
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+  void reset_in_child() { std::construct_at(&mutex_); }
 
  private:
   // Recursive, since a user's kernel may call the library while it is being timed.
-  std::recursive_mutex* mutex_ = new std::recursive_mutex;
+  std::recursive_mutex mutex_;
 };
 
 // A process-wide object that is never destroyed: other threads and static destructors may still

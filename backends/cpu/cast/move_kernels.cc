@@ -173,8 +173,16 @@ HWY_INLINE void pack(const Code* HWY_RESTRICT codes, int64_t count, const Storag
   const int bits = storage.element.bits;
   auto* HWY_RESTRICT bytes = static_cast<uint8_t*>(storage.data) + ((offset * bits) >> 3);
   if (bits == 8) return cast_row(codes, 1, bytes, stride, count);
-  if (bits == 16)
+  if (storage.dtype != NC_CODES) {
     return cast_row(codes, 1, static_cast<uint16_t*>(storage.data) + offset, stride, count);
+  }
+  if (bits == 16) {  // codes need not be aligned
+    for (int64_t i = 0; i < count; ++i) {
+      const auto code = static_cast<uint16_t>(codes[i]);
+      std::memcpy(bytes + 2 * i, &code, sizeof code);
+    }
+    return;
+  }
   if (bits == 4) {
     for (int64_t i = 0; i < (count + 1) / 2; ++i) {
       bytes[i] = static_cast<uint8_t>(codes[2 * i] | codes[2 * i + 1] << 4);
