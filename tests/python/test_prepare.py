@@ -56,7 +56,10 @@ def test_the_printed_command_trains_and_keeps_the_tokenizer(out):
     )
     assert read_tokens(f"{out}/tokens.bin").tolist() == tokens
     assert words[0] == "narrowcast"
-    assert _core.run_command([os.fsencode(word) for word in [*words[1:], "--steps", "1"]]) == 0
+    assert (
+        _core.run_command([os.fsencode(word) for word in [*words[1:], "--steps", "1"]], program=[])
+        == 0
+    )
     assert json.loads(Path(f"{out}-tuned/config.json").read_text())["n_embd"] == 4
     assert (
         Path(f"{out}-tuned/tokenizer.json").read_bytes()

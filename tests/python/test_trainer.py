@@ -106,7 +106,7 @@ def train(tmp_path, monkeypatch, capfd):
         words = ["train", "--json", "--model", model, "--data", data, "--steps", steps]
         words += ["--batch", BATCH, "--seq", SEQ, "--lr", RATE, "--seed", SEED, *options]
         capfd.readouterr()
-        result = _core.run_command([os.fsencode(str(word)) for word in words])
+        result = _core.run_command([os.fsencode(str(word)) for word in words], program=[])
         out, err = capfd.readouterr()
         assert result == status, err
         return [json.loads(line) for line in out.splitlines()], err
