@@ -11,7 +11,7 @@ CONFIGURE := cmake --preset release --log-level=WARNING -DNARROWCAST_WERROR=$(NA
 
 build:
 	@$(INSTALL_PACKAGES) build
-	$(CONFIGURE)
+	$(CONFIGURE) -DNARROWCAST_TESTS=OFF
 	cmake --build --preset release --target narrowcast_program libnarrowcast.so
 
 run: build

@@ -2,6 +2,10 @@ find_package(CUDAToolkit 12 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cublasLt)
   return()
 endif()
+narrowcast_try_kernel_compiler(cuda ${CUDAToolkit_NVCC_EXECUTABLE} -x cu -ccbin ${CMAKE_CXX_COMPILER})
+if(NOT NARROWCAST_cuda_COMPILES)
+  return()
+endif()
 
 set(NARROWCAST_CUDA_ARCHITECTURES "80;90" CACHE STRING
   "What to build for, as in sm_80. Later devices compile the last one's PTX when they first run it")

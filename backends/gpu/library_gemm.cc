@@ -106,9 +106,11 @@ std::vector<Route> Route::all_for(const nc_problem& problem, const Fp8Support& s
       routes.push_back({blocks ? kMxfp8 : kFp8, support});
     }
   }
+  // Its matrix units read fp16's subnormals, which are ordinary gradients, as zeros.
+  const bool flushes_fp16 = facts_of(problem.device).architecture == "gfx90a";
   if (both([](const GemmOperand& x) { return x.is_exact_in(NC_BF16); })) {
     routes.push_back({kBf16, support});
-  } else if (both([](const GemmOperand& x) { return x.is_exact_in(NC_F16); })) {
+  } else if (!flushes_fp16 && both([](const GemmOperand& x) { return x.is_exact_in(NC_F16); })) {
     routes.push_back({kFp16, support});
   } else {
     if (both(fits_tf32)) routes.push_back({kTf32, support});

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "gpu/library_gemm.h"
 
@@ -75,14 +76,11 @@ class LtLibrary : public Library {
             "stating a preference");
   }
 
-  // hipBLASLt's handles must not serve two streams at once. The device is the current one.
-  NC_LT(Handle_t) handle_for(int device, VendorStream stream) const {
-    const std::lock_guard guard(lock_);
-    auto& handle = handles_[{device, stream}];
-    if (handle == nullptr) {
-      const RelaxedCapture relaxed;
-      require(NC_LT(Create)(&handle), "opening the library");
-    }
+  // For the current device.
+  static NC_LT(Handle_t) open_handle() {
+    const RelaxedCapture relaxed;
+    NC_LT(Handle_t) handle = nullptr;
+    require(NC_LT(Create)(&handle), "opening the library");
     return handle;
   }
 
@@ -108,6 +106,22 @@ class LtLibrary : public Library {
     Owned<Description, NC_LT(MatmulDescDestroy)> product;
     Layout a, b, c, d;
   };
+
+  // hipBLASLt's handles must not serve two streams at once.
+  NC_LT(Handle_t) handle_for(int device, VendorStream stream) const {
+    const std::lock_guard guard(lock_);
+    auto& handle = handles_[{device, stream}];
+    if (handle == nullptr) handle = std::exchange(spares_[device], nullptr);
+    if (handle == nullptr) handle = open_handle();
+    return handle;
+  }
+
+  // PyTorch captures on a fresh stream, and hipBLASLt ends the process if it is opened then.
+  void keep_spare_handle(const Queue& queue) const {
+    const std::lock_guard guard(lock_);
+    auto& spare = spares_[queue.device()];
+    if (spare == nullptr && !is_captured(queue.stream())) spare = open_handle();
+  }
 
   void describe(const LibraryMatrix& matrix, int64_t batches, int device, Layout& layout) const {
     const DataType type = matrix.type == LibraryType::fp32   ? NC_REAL_TYPE(32F)
@@ -188,6 +202,7 @@ class LtLibrary : public Library {
                       all.c.handle, const_cast<void*>(call.d.data), all.d.handle, &choice.algo,
                       workspace, choice.workspaceSize, queue.stream()),
         "multiplying");
+    keep_spare_handle(queue);
   }
 
   decltype(Method::enqueue) enqueuer(const Route& route, const Choice& choice) const {
@@ -199,6 +214,7 @@ class LtLibrary : public Library {
 
   mutable std::mutex lock_;
   mutable std::map<std::pair<int, VendorStream>, NC_LT(Handle_t)> handles_;
+  mutable std::map<int, NC_LT(Handle_t)> spares_;
 };
 
 }  // namespace narrowcast::gpu

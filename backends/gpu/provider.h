@@ -25,7 +25,7 @@ class Library {
   virtual std::string version() const = 0;
   // The most promising first; none if it declines. The problem's device is the current one.
   virtual std::vector<Method> methods(const nc_problem& problem) const = 0;
-  // How many of them enter a race. The others still serve a shape whose bucket they won.
+  // How many of them are offered to the tuner.
   virtual size_t most_offered() const { return SIZE_MAX; }
 };
 

@@ -135,14 +135,7 @@ nc_status stream_wait(int32_t device, nc_stream stream, nc_event event, nc_error
 }
 
 nc_status stream_capturing(int32_t device, nc_stream stream, int32_t* capturing, nc_error* error) {
-  // The default stream cannot be captured, and asking fails while some other streams are.
-  *capturing = 0;
-  if (stream == nullptr) return NC_OK;
-  return on_device(device, error, [&] {
-    auto status = NC_API(StreamCaptureStatusNone);
-    check(NC_API(StreamIsCapturing)(stream_of(stream), &status), "asking about capture");
-    *capturing = status != NC_API(StreamCaptureStatusNone) ? 1 : 0;
-  });
+  return on_device(device, error, [&] { *capturing = is_captured(stream_of(stream)) ? 1 : 0; });
 }
 
 nc_status event_create(int32_t device, nc_event* event, nc_error* error) {
@@ -197,6 +190,14 @@ bool is_ready(VendorError result, const char* what) {
   }
   check(result, what);
   return true;
+}
+
+bool is_captured(VendorStream stream) {
+  // The default stream cannot be captured, and asking fails while some other streams are.
+  if (stream == nullptr) return false;
+  auto status = NC_API(StreamCaptureStatusNone);
+  check(NC_API(StreamIsCapturing)(stream, &status), "asking about capture");
+  return status != NC_API(StreamCaptureStatusNone);
 }
 
 CurrentDevice::CurrentDevice(int device) {

@@ -29,6 +29,7 @@ class Failure : public std::runtime_error {
 void check(VendorError result, const char* what);
 // The same for a query, which may also answer "not yet".
 bool is_ready(VendorError result, const char* what);
+bool is_captured(VendorStream stream);
 
 // No exception crosses the C boundary.
 template <class Work>

@@ -20,10 +20,15 @@ endif()
 set(NARROWCAST_HIP_ARCHITECTURES "${present}" CACHE STRING "What to build for")
 set(NARROWCAST_HIP_FLAGS "" CACHE STRING "More arguments of the HIP compiler, as a list")
 list(JOIN NARROWCAST_HIP_ARCHITECTURES , architectures)
+set(clang ${NARROWCAST_HIP_COMPILER} -x hip -O3 -fPIC -ffp-contract=off
+  -fno-gpu-flush-denormals-to-zero --rocm-path=${rocm} --offload-arch=${architectures}
+  ${NARROWCAST_HIP_FLAGS})
+narrowcast_try_kernel_compiler(hip ${clang})
+if(NOT NARROWCAST_hip_COMPILES)
+  return()
+endif()
 narrowcast_gpu_library(nc_hip VENDOR ${CMAKE_CURRENT_SOURCE_DIR}
-  KERNEL_COMPILER ${NARROWCAST_HIP_COMPILER} -x hip -O3 -fPIC -ffp-contract=off
-    -fno-gpu-flush-denormals-to-zero --rocm-path=${rocm} --offload-arch=${architectures}
-    $<$<BOOL:${NARROWCAST_WERROR}>:-Werror> ${NARROWCAST_HIP_FLAGS})
+  KERNEL_COMPILER ${clang} $<$<BOOL:${NARROWCAST_WERROR}>:-Werror>)
 target_compile_definitions(nc_hip PUBLIC __HIP_PLATFORM_AMD__)
 target_include_directories(nc_hip SYSTEM PUBLIC ${HIP_INCLUDE_DIR})
 target_link_libraries(nc_hip PUBLIC ${HIP_LIBRARY})

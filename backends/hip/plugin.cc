@@ -24,7 +24,10 @@ class HipblasLt : public LtLibrary {
   std::string version() const override {
     const CurrentDevice current(0);
     int number = 0;
-    require(hipblasLtGetVersion(handle_for(0, nullptr), &number), "asking for the version");
+    hipblasLtHandle_t handle = open_handle();
+    const Status status = hipblasLtGetVersion(handle, &number);
+    require(hipblasLtDestroy(handle), "closing the library");
+    require(status, "asking for the version");
     return std::to_string(number);
   }
 

@@ -93,6 +93,11 @@ class Torch:
         return 0 if x.is_cpu else int(torch.cuda.current_stream(x.device).cuda_stream)
 
     def draw_seed(self) -> int:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call, unused-ignore]
+            raise RuntimeError(
+                "stochastic rounding cannot draw a seed while a graph is captured, "
+                "since every replay would repeat its bits"
+            )
         # From the CPU's generator on every device, so that no GPU is waited for.
         return int(_new_scalar().random_().item())
 

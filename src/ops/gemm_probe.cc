@@ -85,7 +85,12 @@ ProbeInputs sum_inputs(const nc_problem& problem, const ProbeOutput& output, con
   const double terms = std::min({depth, std::max(power_of_two(free_bits), kFewestTerms),
                                  output.is_narrow() ? kMostTermsIfNarrow : depth});
   const int spare_bits = free_bits - exponent_of(a.has_sign ? terms : depth) - 1;
-  const int spread = output.is_narrow() ? 0 : std::clamp(spare_bits / 2, 0, kMostSpread);
+  // Some GPUs' FP8 units keep 14 bits between their fp32 sums, even without fast accumulation.
+  const auto is_fp8 = [](const GemmSide& side) {
+    return side.cast.format->element.kind == NC_FLOAT && side.cast.format->element.bits == 8;
+  };
+  const int most_spread = stream.device() != Device() && is_fp8(a) && is_fp8(b) ? 1 : kMostSpread;
+  const int spread = output.is_narrow() ? 0 : std::clamp(spare_bits / 2, 0, most_spread);
 
   // A format with no sign has no zero either, so only the spread tells its values apart.
   const auto pattern = [&](const GemmSide& side, double share) {

@@ -7,6 +7,7 @@
 #include "gpu/emulated_hip.h"
 #include "gpu/gemm.h"
 #include "gpu/kernel.h"
+#include "narrowcast/tuning.h"
 #include "ops/network.h"
 #include "runtime/communicator.h"
 #include "support/errors.h"
@@ -83,6 +84,28 @@ TEST(GpuRuntime, AGraphKeepsItsWorkspaceAndIsNotTuned) {
   ASSERT_EQ(emulator::GraphLaunch(graph, handle), emulator::Success);
   EXPECT_EQ(downloaded(d, stream), Floats{56});
   for (const Tensor& x : later) EXPECT_EQ(downloaded(x, stream), Floats(x.count(), 9));
+  EXPECT_EQ(emulator::GraphDestroy(graph), emulator::Success);
+}
+
+TEST(GpuRuntime, TheLibraryIsNotOpenedInACaptureOnAFreshStream) {
+  const Settings before = settings();
+  configure({.tune = TuneMode::off, .store = before.store, .kernel = "hipblaslt"});
+  const Stream warm = Stream::create(a_gpu());
+  const Tensor a = uploaded(Floats(16, 3), {4, 4}, warm);
+  const Tensor d = Tensor::empty({4, 4}, DType::fp32, warm);
+  gemm(a, a, d, {}, warm);
+  a.copy_from_host(Floats(16, 5).data(), warm);
+  warm.synchronize();
+
+  const Stream fresh = Stream::create(a_gpu());
+  auto* handle = static_cast<emulator::Stream_t>(fresh.handle());
+  emulator::Graph_t graph = nullptr;
+  ASSERT_EQ(emulator::StreamBeginCapture(handle), emulator::Success);
+  EXPECT_NO_THROW(gemm(a, a, d, {}, fresh));
+  ASSERT_EQ(emulator::StreamEndCapture(handle, &graph), emulator::Success);
+  configure(before);
+  ASSERT_EQ(emulator::GraphLaunch(graph, handle), emulator::Success);
+  EXPECT_EQ(downloaded(d, fresh), Floats(16, 100));
   EXPECT_EQ(emulator::GraphDestroy(graph), emulator::Success);
 }
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+import narrowcast as nc
 from narrowcast import _core
 from narrowcast._torch_arrays import gpu_kind
 from support import python
@@ -49,3 +51,12 @@ def test_work_goes_to_the_tensors_device_and_stream(tmp_path, kind, device_type,
     )
     assert error in done.stderr
     assert "runs on the CPU" not in done.stderr
+
+
+def test_no_seed_is_drawn_into_a_graph(monkeypatch):
+    x = torch.full((64,), 1.0625)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="every replay would repeat its bits"):
+        nc.quantize(x, "e4m3fn", rounding="stochastic")
+    assert set(nc.quantize(x, "e4m3fn", rounding="stochastic", seed=1).tolist()) == {1, 1.125}

@@ -2,17 +2,27 @@
 
 import copy
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
 import narrowcast as nc
 import narrowcast.torch
+from narrowcast import _core
+from narrowcast._torch_arrays import gpu_kind
 from support import assert_same_bits
 
 DEVICE = torch.device(os.environ.get("TORCH_TEST_DEVICE", "cuda"))
 HAS_GPU = DEVICE.type == "cuda" and torch.cuda.is_available()
-pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" and not HAS_GPU, reason="PyTorch sees no GPU")
+PLUGIN = Path(_core.__file__).parent / "narrowcast-plugins" / "devices" / f"{gpu_kind()}.so"
+pytestmark = [
+    pytest.mark.skipif(DEVICE.type != "cpu" and not HAS_GPU, reason="PyTorch sees no GPU"),
+    pytest.mark.skipif(
+        "TORCH_TEST_DEVICE" not in os.environ and not PLUGIN.exists(),
+        reason="the package lacks this GPU's plug-in: make python NARROWCAST_GPUS=auto",
+    ),
+]
 needs_streams = pytest.mark.skipif(not HAS_GPU, reason="the CPU has no streams")
 
 

@@ -146,8 +146,22 @@ size_t workspace_of(int algorithm, const LayoutState& d) {
 }  // namespace
 
 Status Create(Handle* handle) {
+  // hipBLASLt clears memory here, which no mode of capture allows.
+  auto mode = emulator::StreamCaptureModeGlobal;
+  void* memory = nullptr;
+  const bool is_allowed = emulator::ThreadExchangeStreamCaptureMode(&mode) == emulator::Success &&
+                          emulator::Malloc(&memory, 1) == emulator::Success &&
+                          emulator::Free(memory) == emulator::Success;
+  if (emulator::ThreadExchangeStreamCaptureMode(&mode) != emulator::Success || !is_allowed) {
+    return kAllocFailed;
+  }
   *handle = new HandleState;
   return emulator::GetDevice(&(*handle)->device) == emulator::Success ? kSuccess : kAllocFailed;
+}
+
+Status Destroy(Handle handle) {
+  delete handle;
+  return kSuccess;
 }
 
 Status GetVersion(Handle /*handle*/, int* version) {

@@ -43,6 +43,7 @@ struct HeuristicResult {
 };
 
 Status Create(Handle* handle);
+Status Destroy(Handle handle);
 Status GetVersion(Handle handle, int* version);
 Status MatmulDescCreate(Product* product, ComputeType compute, DataType scale_type);
 Status MatmulDescSetAttribute(Product product, ProductAttribute attribute, const void* value,
@@ -75,6 +76,7 @@ Status Matmul(Handle handle, Product product, const void* alpha, const void* a, 
   using lower##LtMatmulPreference_t = narrowcast::lt::Preference;                              \
   using lower##LtMatmulHeuristicResult_t = narrowcast::lt::HeuristicResult;                    \
   constexpr auto lower##LtCreate = narrowcast::lt::Create;                                     \
+  constexpr auto lower##LtDestroy = narrowcast::lt::Destroy;                                   \
   constexpr auto lower##LtMatmulDescCreate = narrowcast::lt::MatmulDescCreate;                 \
   constexpr auto lower##LtMatmulDescSetAttribute = narrowcast::lt::MatmulDescSetAttribute;     \
   constexpr auto lower##LtMatmulDescDestroy = narrowcast::lt::MatmulDescDestroy;               \
