@@ -41,11 +41,14 @@ StopRequest::StopRequest() {
   action.sa_flags = SA_RESTART;
   for (size_t i = 0; i < kStopSignals.size(); ++i)
     sigaction(kStopSignals[i], &action, &earlier_[i]);
+  action.sa_handler = SIG_IGN;
+  sigaction(SIGPIPE, &action, &earlier_for_pipes_);
 }
 
 StopRequest::~StopRequest() {
   for (size_t i = 0; i < kStopSignals.size(); ++i)
     sigaction(kStopSignals[i], &earlier_[i], nullptr);
+  sigaction(SIGPIPE, &earlier_for_pipes_, nullptr);
   first_request_time = -1;
 }
 

@@ -6,7 +6,7 @@
 namespace narrowcast::cli {
 
 // While it lives, Ctrl-C, SIGTERM and SIGUSR1 only ask the program to stop. Another one, a second
-// or more after the first, ends the process as usual.
+// or more after the first, ends the process as usual. A closed pipe only fails the write.
 class StopRequest {
  public:
   StopRequest();
@@ -18,6 +18,7 @@ class StopRequest {
 
  private:
   std::array<struct sigaction, 3> earlier_{};
+  struct sigaction earlier_for_pipes_ {};
 };
 
 }  // namespace narrowcast::cli

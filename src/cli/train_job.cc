@@ -159,7 +159,7 @@ class TrainJob {
 
  private:
   void note(std::string_view line) const {
-    if (is_leader_) fmt::print(stderr, "{}\n", line);
+    if (is_leader_) std::fputs(fmt::format("{}\n", line).c_str(), stderr);
   }
   std::string title() const;
   RecipeResult train_with(const train::Recipe& recipe, train::RunFolder* folder);
@@ -220,7 +220,8 @@ std::vector<std::string> TrainJob::run() {
   for (const train::Recipe& recipe : recipes_) {
     train::RunFolder* folder = folders_.empty() ? nullptr : &*next_folder++;
     RecipeResult result = train_with(recipe, folder);
-    if (folder != nullptr) write_curve(folder->path() / "loss.csv", steps_csv(result.history));
+    if (folder != nullptr)
+      write_curve(folder->path() / train::kLossFile, steps_csv(result.history));
     if (is_stopped_) break;
     results.push_back(std::move(result));
   }
@@ -271,7 +272,10 @@ void TrainJob::take_steps(train::Trainer& trainer, const std::string& recipe,
   const train::TrainingState& state = trainer.state();
   std::optional<StopRequest> listening;
   if (arguments_.out) listening.emplace();
-  const auto must_stop = [&] { return trainer.ranks().sum(StopRequest::has_come() ? 1 : 0) > 0; };
+  std::optional<std::string> output_fault;
+  const auto must_stop = [&] {
+    return trainer.ranks().sum(StopRequest::has_come() || output_fault ? 1 : 0) > 0;
+  };
   std::optional<Progress> progress;
   if (is_leader_) {
     progress.emplace(recipe, settings_.steps, state.step())
@@ -281,7 +285,12 @@ void TrainJob::take_steps(train::Trainer& trainer, const std::string& recipe,
   for (Time::time_point saved = Time::now(); state.step() < settings_.steps && !must_stop();) {
     const train::StepRecord record = trainer.step();
     if (!is_leader_) continue;
-    if (arguments_.json) print_step_json(recipe, state.step(), record);
+    try {
+      if (arguments_.json) print_step_json(recipe, state.step(), record);
+    } catch (const Error& error) {
+      if (folder == nullptr) throw;
+      output_fault = error.what();  // Ctrl-C ends a pipe's reader too, and the step is still saved
+    }
     progress->update(state.step(), fmt::format("loss {:.4f}", record.loss));
     const bool is_due =
         save_every_ ? state.step() % *save_every_ == 0 : Time::now() - saved >= kSavePeriod;
@@ -301,9 +310,9 @@ void TrainJob::take_steps(train::Trainer& trainer, const std::string& recipe,
   }
   is_stopped_ = must_stop();
   if (is_stopped_ && folder != nullptr) {
-    failures_.push_back(fmt::format(
-        "{}: stopped by a signal; the same command with --resume continues after step {}", recipe,
-        folder->step()));
+    failures_.push_back(
+        fmt::format("{}: {}; the same command with --resume continues after step {}", recipe,
+                    output_fault.value_or("stopped by a signal"), folder->step()));
   }
 }
 
@@ -361,7 +370,7 @@ void run_train(const TrainArguments& arguments) {
   } catch (const std::exception& error) {
     if (world.size() == 1) throw;
     // The others are waiting for this rank, and not every launcher ends them.
-    fmt::print(stderr, "narrowcast: rank {}: {}\n", world.rank(), error.what());
+    std::fprintf(stderr, "narrowcast: rank %d: %s\n", world.rank(), error.what());
     world.abort(1);
   }
   world.finish();

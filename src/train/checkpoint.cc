@@ -70,6 +70,21 @@ void require_vacant(const fs::path& folder) {
   }
 }
 
+// For a run's folder without weights. A kill in the first save leaves an optimiser's file too, but
+// then the run has not come to write its losses.
+void require_never_saved(const fs::path& folder) {
+  if (!is_there(folder / kLossFile)) return;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (!is_optimizer_file(name) || name.ends_with(kPartialSuffix)) continue;
+    refuse(
+        "the folder {} holds a checkpoint that lacks its {}; put that back, or choose another "
+        "--out",
+        quote_path(folder.string()), kWeightsFile);
+  }
+}
+
 // Done before training, so that a run is not lost to a wrong path.
 Descriptor make_and_lock(const fs::path& folder) {
   std::error_code error;
@@ -114,7 +129,7 @@ const TensorFile::Entry& history_in(const TensorFile& file, int64_t steps) {
 
 JsonMembers identity_of(const Model& model, const Settings& settings, const Recipe& recipe,
                         const Corpus& corpus) {
-  return {{"model", json_string(model.weights ? "a folder" : model.name)},
+  return {{"model", json_string(model.weights ? model.weights->fingerprint() : model.name)},
           {"data", json_string(corpus.fingerprint())},
           {"recipe", json_string(to_yaml(recipe))},
           {"batch", std::to_string(settings.batch.sequences)},
@@ -146,7 +161,7 @@ void RunFolder::inspect(bool resumes) {
         "the checkpoint is from a newer release of narrowcast, and this one reads version {}",
         kCheckpointVersion));
   }
-  if (!is_there(path_ / kWeightsFile)) return;  // that run never came to save
+  if (!is_there(path_ / kWeightsFile)) return require_never_saved(path_);
   const TensorFile weights(path_ / kWeightsFile);
   step_ = count_in(weights, kStepKey);
   planned_steps_ = count_in(weights, kPlannedStepsKey);
@@ -162,16 +177,16 @@ void RunFolder::inspect(bool resumes) {
 
 void RunFolder::require_same_run(const JsonValue& record) const {
   const std::string folder = quote_path(path_.string());
+  if (model_config_of(JsonValue::from_file(path_ / "config.json")) != model_.config) {
+    refuse("the checkpoint in {} has another config.json than --model {}", folder,
+           quote_path(model_.name));
+  }
   for (const auto& [option, now] : identity_) {
     const std::string before = record[option].text();
     if (before == now) continue;
     if (option == "recipe") refuse("the checkpoint in {} was made with another --recipe", folder);
     refuse("the checkpoint in {} was made with --{} {}, but this run has {}", folder, option,
            before, now);
-  }
-  if (model_config_of(JsonValue::from_file(path_ / "config.json")) != model_.config) {
-    refuse("the checkpoint in {} has another config.json than --model {}", folder,
-           quote_path(model_.name));
   }
 }
 

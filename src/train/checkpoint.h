@@ -14,6 +14,8 @@
 
 namespace narrowcast::train {
 
+inline constexpr const char* kLossFile = "loss.csv";
+
 // What a resumed run must share with the first: JSON values, by the names of their options.
 JsonMembers identity_of(const Model& model, const Settings& settings, const Recipe& recipe,
                         const Corpus& corpus);

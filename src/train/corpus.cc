@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 #include <filesystem>
 #include <utility>
@@ -10,6 +9,7 @@
 #include "runtime/check.h"
 #include "runtime/plugins.h"
 #include "train/files.h"
+#include "train/hash.h"
 #include "train/random.h"
 
 namespace narrowcast::train {
@@ -48,11 +48,6 @@ uint32_t largest_of(const char* tokens, int64_t count) {
   T largest = 0;
   for (int64_t i = 0; i < count; ++i) largest = std::max(largest, load<T>(tokens, i));
   return largest;
-}
-
-// Checkpoints store the result, so this never changes.
-uint64_t mixed(uint64_t hash, uint64_t word) {
-  return std::rotl((hash ^ word) * 0x9E3779B97F4A7C15, 29);
 }
 
 }  // namespace
@@ -132,12 +127,8 @@ void Corpus::scan() {
   for (int64_t first = 0; first < size_; first += kPiece) {
     const int64_t count = std::min(kPiece, size_ - first);
     const char* piece = tokens_ + first * token_bytes_;
-    const int64_t bytes = count * token_bytes_;
     largest_ = std::max(largest_, largest(piece, count));
-    uint64_t hash = hash_;
-    for (int64_t i = 0; i < bytes / 8; ++i) hash = mixed(hash, load<uint64_t>(piece, i));
-    for (int64_t i = bytes / 8 * 8; i < bytes; ++i) hash = mixed(hash, load<uint8_t>(piece, i));
-    hash_ = hash;
+    hash_ = hash_bytes(hash_, piece, count * token_bytes_);
   }
 }
 

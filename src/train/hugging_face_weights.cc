@@ -1,10 +1,12 @@
 #include "train/hugging_face_weights.h"
 
 #include <algorithm>
+#include <array>
 
 #include "formats/names.h"
 #include "narrowcast/ops.h"
 #include "runtime/check.h"
+#include "train/hash.h"
 #include "train/json.h"
 
 namespace narrowcast::train {
@@ -166,6 +168,17 @@ void StoredWeights::load(const Parameters& weights, const Stream& stream) const 
     const Place& place = places_.at(parameter.name);
     read_tensor(*place.file, place.name, config_, parameter, stream);
   }
+}
+
+std::string StoredWeights::fingerprint() const {
+  uint64_t hash = 0;
+  std::array<char, 4096> start{};
+  for (const auto& [name, place] : places_) {
+    const uint64_t count = std::min<uint64_t>(place.entry().bytes, start.size());
+    place.file->file().read(place.entry().offset, start.data(), count);
+    hash = hash_bytes(hash, start.data(), static_cast<int64_t>(count));
+  }
+  return fmt::format("weights with hash {:016x}", hash);
 }
 
 std::vector<TensorToWrite> tensors_to_write(const ModelConfig& config, const Parameters& parameters,

@@ -21,6 +21,8 @@ class StoredWeights {
   StoredWeights(const std::filesystem::path& folder, const ModelConfig& config);
 
   void load(const Parameters& weights, const Stream& stream) const;
+  // From the start of each tensor, which any fine-tuning changes.
+  std::string fingerprint() const;
 
  private:
   struct Place {

@@ -106,6 +106,19 @@ TEST_F(Checkpoint, SignalsSaveTheLastStep) {
   }
 }
 
+TEST_F(Checkpoint, OutputThatCannotBeWrittenLosesNoStep) {
+  const Words piped = {"/bin/sh", "-c", R"("$0" "$@" | head -n 2)", PROGRAM};
+  EXPECT_TRUE(mentions(finish(start(piped + training(1'000'000, "piped"))).err,
+                       {"standard output", "--resume continues after step"}));
+  EXPECT_TRUE(files_in("piped").contains("model.safetensors"));
+
+  EXPECT_EQ(run(training(3, "full"), "/dev/full").status, 1);
+  const Words muted = {"/bin/sh", "-c", R"(exec "$0" "$@" 2>/dev/full)", PROGRAM};
+  const Outcome resumed = finish(start(muted + training(3, "full") + Words{"--resume"}));
+  EXPECT_EQ(resumed.status, 0);
+  EXPECT_EQ(resumed.json_lines().at(0).at("step"), 2);
+}
+
 TEST_F(Checkpoint, AWriteThatFailsLeavesTheLastCheckpointWhole) {
   ASSERT_EQ(run(training(2, "run")).status, 0);
   std::filesystem::copy(folder_ / "run", folder_ / "before");
@@ -137,6 +150,8 @@ TEST_F(Checkpoint, AFolderThatHoldsSomethingElseIsNeverOverwritten) {
   EXPECT_EQ(files_in("llama"), before);
   ASSERT_EQ(run(training(2, "run")).status, 0);
   EXPECT_TRUE(is_refused(training(2, "run"), {"holds a checkpoint, at step 2", "--resume"}));
+  std::filesystem::rename(folder_ / "run/model.safetensors", folder_ / "run/best.safetensors");
+  EXPECT_TRUE(is_refused(training(2, "run"), {"lacks its model.safetensors"}));
 
   const pid_t child = start(Words{PROGRAM} + training(1'000'000, "busy"));
   await_steps(1);
@@ -162,6 +177,8 @@ TEST_F(Checkpoint, OnlyTheSameRunCanBeResumed) {
   EXPECT_TRUE(is_refused(resume + Words{"--seed", "1"}, {"made with --seed \"0\"", "has \"1\""}));
   EXPECT_TRUE(is_refused(resume + Words{"--recipe", "bf16"}, {"another --recipe"}));
   EXPECT_TRUE(is_refused(training(1, "run") + Words{"--resume"}, {"at step 2 already"}));
+  std::filesystem::copy(folder_ / "run", folder_ / "tuned");
+  EXPECT_TRUE(is_refused(training(3, "run", "tuned") + Words{"--resume"}, {"made with --model"}));
   write_model(folder_ / "other", kSmallGpt2);
   EXPECT_TRUE(is_refused(training(3, "run", "other") + Words{"--resume"}, {"another config.json"}));
   std::filesystem::resize_file(folder_ / "run/optimizer-2.safetensors", 20000);
