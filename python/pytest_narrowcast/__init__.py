@@ -98,6 +98,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
 
     processes = getattr(options, "numprocesses", None)
+    if getattr(options, "usepdb", False):  # xdist then starts no workers
+        processes = 0
     header = []
     # The workers that --tx names may be on hosts with other devices.
     if processes is not None or not getattr(options, "tx", None):

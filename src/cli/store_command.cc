@@ -126,6 +126,13 @@ void combine(const Options& options, tuning::Contents (*read)(const std::string&
   }
   const std::string path = options.path();
   const tuning::MergeCounts counts = tuning::merge_into(path, all);
+  if (options.json) {
+    return print_json({{"store", path},
+                       {"read", all.records.size()},
+                       {"added", counts.added},
+                       {"replaced", counts.replaced},
+                       {"recorded", counts.tallies}});
+  }
   print_text(fmt::format("{}: {} read, {} added, {} replaced; {} of recorded calls updated\n", path,
                          counted(std::ssize(all.records), "result"), counts.added, counts.replaced,
                          counted(counts.tallies, "count")));
@@ -182,6 +189,7 @@ void prune(const Options& options) {
   // Read in either case, so that a wrong --file is refused.
   tuning::Contents gone = pick(options.contents());
   if (!options.dry_run) gone = tuning::remove_from(options.path(), pick);
+  if (options.json) return print_json(exported(gone));
   print_text(fmt::format("{}: {} {} and the old calls of {}\n", options.path(),
                          options.dry_run ? "would remove" : "removed",
                          counted(std::ssize(gone.records), "tuned problem"),
@@ -202,14 +210,13 @@ void add_store(CLI::App& app) {
     command->add_option(file_option, options->file, "Use this very file, not the current store")
         ->type_name("FILE")
         ->check([](const std::string& text) { return text.empty() ? "it must name a file" : ""; });
+    command->add_flag("--json", options->json, "Print JSON");
     command->callback([options, work] { work(*options); });
     return command;
   };
 
   CLI::App* command =
       add("list", "List each tuned problem and its winner", "--file team.sqlite", "--file", list);
-  command->add_flag("--json", options->json,
-                    "Print JSON, with every candidate's time or rejection");
   command->add_flag("--recorded", options->recorded, "List what NARROWCAST_TUNE=record noted");
 
   add("merge", "Add other stores to this one", "tuning.*.sqlite --out team.sqlite", "--out", merge)

@@ -141,8 +141,8 @@ struct Header {
 };
 
 std::optional<Header> header_of(Text line) {
-  // NumPy writes the header as a comment.
-  if (line.starts_with('#')) line = trim(line.substr(1));
+  // NumPy writes the header as a comment. Before a tab, the sign heads a column of row numbers.
+  if (line.starts_with('#') && !line.starts_with("#\t")) line = trim(line.substr(1));
   if (line.size() > kLongestRow || line.find_first_of("mM") == kNowhere ||
       line.find_first_of("kK") == kNowhere)
     return {};
@@ -316,6 +316,7 @@ bool is_table_header(Text line) { return header_of(line).has_value(); }
 void read_table(Lines& lines, Text file_name, Workload& workload) {
   const Defaults defaults(file_name);
   std::optional<Header> header;
+  bool has_rows = false;
   do {
     // Leading tabs may stand for empty cells.
     const Text line = trim(lines.text());
@@ -331,7 +332,15 @@ void read_table(Lines& lines, Text file_name, Workload& workload) {
     const bool is_rule = line.find_first_not_of("-|:+= ") == kNowhere;
     if (is_comment(line) || is_rule) continue;
     const Cells cells = cells_of(row, header->separator);
-    if (!holds_no_problem(cells)) add_row(cells, *header, defaults, workload);
+    if (holds_no_problem(cells)) continue;
+    try {
+      add_row(cells, *header, defaults, workload);
+    } catch (const Broken&) {
+      // The header was a program's own output, at the start of its log.
+      if (!has_rows && is_logged_call(line)) return read_log(lines, workload);
+      throw;
+    }
+    has_rows = true;
   } while (lines.advance());
 }
 

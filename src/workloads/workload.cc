@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "runtime/check.h"
+#include "tuning/host.h"
 #include "tuning/store.h"
 #include "workloads/readers.h"
 
@@ -42,6 +43,14 @@ bool read_text(Lines& lines, std::string_view file_name, Workload& workload) {
   return false;
 }
 
+void read_recording(const std::string& path, Workload& workload) {
+  const size_t before = workload.recorded.size();
+  add_recorded(tuning::contents_of_input(path).tallies, workload);
+  if (workload.recorded.size() > before) return;
+  runtime::refuse("{}: this store has no recorded problem; run with NARROWCAST_TUNE=record first",
+                  path);
+}
+
 }  // namespace
 
 void read_workload(std::istream& text, const std::string& name, Workload& workload) {
@@ -61,15 +70,15 @@ void read_workload(std::istream& text, const std::string& name, Workload& worklo
 
 void read_workload(const std::string& path, Workload& workload) {
   struct stat status {};
-  if (stat(path.c_str(), &status) != 0) runtime::refuse("{}: {}", path, std::strerror(errno));
-  if (S_ISDIR(status.st_mode)) runtime::refuse("{}: it is a folder; name the files in it", path);
-  if (tuning::is_store_file(path)) {
-    const size_t before = workload.recorded.size();
-    add_recorded(tuning::contents_of_input(path).tallies, workload);
-    if (workload.recorded.size() > before) return;
-    runtime::refuse("{}: this store has no recorded problem; run with NARROWCAST_TUNE=record first",
-                    path);
+  if (stat(path.c_str(), &status) != 0) {
+    const std::string reason = std::strerror(errno);
+    // On a network file system, that is where a recording into `path` went.
+    const std::string own = tuning::file_of_this_host(path);
+    if (tuning::is_store_file(own)) return read_recording(own, workload);
+    runtime::refuse("{}: {}", path, reason);
   }
+  if (S_ISDIR(status.st_mode)) runtime::refuse("{}: it is a folder; name the files in it", path);
+  if (tuning::is_store_file(path)) return read_recording(path, workload);
   std::ifstream file(path, std::ios::binary);
   if (!file) runtime::refuse("{}: {}", path, std::strerror(errno));
   read_workload(file, path, workload);

@@ -312,5 +312,18 @@ TEST_F(Commands, CountsArriveAtExitAndAForkRepeatsNone) {
   EXPECT_EQ(recorded().at(0).at("calls"), 15);
 }
 
+TEST_F(Commands, EachOnePrintsJson) {
+  const std::string other =
+      store_of("other", {{record_for("x", "b", 1000), record_for("y", "b", 1000)}, {}});
+  EXPECT_EQ(
+      Json::parse(run({"merge", other, "--json"})),
+      (Json{
+          {"store", settings.store}, {"read", 2}, {"added", 2}, {"replaced", 0}, {"recorded", 0}}));
+  const std::string text = run({"export", "--json"});
+  EXPECT_EQ(Json::parse(run({"import", file_of("all.json", text), "--json"}))["added"], 0);
+  EXPECT_EQ(Json::parse(run({"prune", "--older-than", "1", "--json"})), Json::parse(text));
+  EXPECT_EQ(Json::parse(run({"list", "--json"})), Json::array());
+}
+
 }  // namespace
 }  // namespace narrowcast::testing

@@ -14,6 +14,7 @@
 #include "tuning/fixture.h"
 #include "tuning/host.h"
 #include "tuning/settings.h"
+#include "workloads/workload.h"
 
 namespace narrowcast::testing {
 namespace {
@@ -127,6 +128,18 @@ TEST_F(Sharing, EachHostKeepsItsOwnFileOnANetwork) {
   become("a.cluster");
   EXPECT_EQ(Problem{.m = 1}.run(), "mock/second");
   EXPECT_EQ(mock().events, 0);
+}
+
+TEST_F(Sharing, ARecordingOnANetworkIsAWorkloadUnderTheNameThatWasGiven) {
+  settings.tune = TuneMode::record;
+  become("node");
+  Problem{}.run();
+  settings.tune = TuneMode::on;
+  become("node");
+  ASSERT_FALSE(fs::exists(settings.store));
+  workloads::Workload workload;
+  workloads::read_workload(settings.store, workload);
+  EXPECT_EQ(workload.recorded.size(), 1);
 }
 
 TEST_F(Sharing, OnlyNetworkFileSystemsChangeTheName) {

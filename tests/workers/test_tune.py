@@ -67,6 +67,7 @@ class OneHost(Tune):
         before = self.stored()
         assert "0 tuned" in self.output("tune", "sizes.csv")
         assert self.stored() == before
+        assert (self.folder / worker["log"]).read_text().splitlines()[: len(log)] == log
 
     @needs_two_cpus
     def test_workers_are_pinned_apart(self):

@@ -53,6 +53,16 @@ class Workloads(Command):
         )
         assert "passed over 1 call of 'axpy'" in self.errors
 
+    def test_a_heading_may_belong_to_row_numbers_or_to_other_output(self):
+        for text in (
+            "#\tM\tN\tK\tnote\n1\t8\t16\t32\t\n",
+            "# M\tN\tK\n8\t16\t32\n",
+            "M,N,K,ms\nhipblaslt-bench -m 16 -n 8 -k 32\n8,16,32,0.01\n",
+            "| M | N | K | TFLOPS |\nhipblaslt-bench -m 16 -n 8 -k 32\n",
+        ):
+            [p] = self.listed(self.write("workload", text))
+            assert (p["m"], p["n"], p["k"], p["calls"]) == (8, 16, 32, 1), text
+
     def test_profiles(self):
         integer = {"unsupported": "the output is 'int32'; it must be fp32, fp16 or bf16"}
         self.expect(

@@ -89,7 +89,7 @@ class Crew::Process {
     if (pulse_ == nullptr)
       throw Error(fmt::format("sharing memory with a worker: {}", std::strerror(errno)));
     try {
-      log_ = Descriptor(open(log_file_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND, 0666),
+      log_ = Descriptor(open(log_file_.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0666),
                         log_file_.c_str());
     } catch (const Error& error) {
       tuning::warn_once("logs", fmt::format("the workers keep no log: {}", error.what()));
