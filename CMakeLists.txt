@@ -46,11 +46,17 @@ narrowcast_optimise_little(nc_workers nc_check nc_cli)
 # Vectors of scalable width cannot live in arrays, so Arm uses NEON. SSSE3 has no rounding
 # instruction, and the AVX-512 variants add nothing that these kernels use.
 set(unused_targets HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)
-# Instrumented kernels take minutes to compile. So the sanitizers see one width less, and leave null
-# pointers to the processor.
+# Optimising instrumented code takes minutes. So the sanitizers get that only for loops over tensors,
+# and see one width less, or two where the processor could not run the widest.
 if(CMAKE_BUILD_TYPE STREQUAL Sanitizers)
+  foreach(layer runtime tuning workloads train)
+    target_compile_options(nc_${layer} PRIVATE -O0)
+  endforeach()
   string(APPEND unused_targets |HWY_SSE4)
-  target_compile_options(nc_cpu PRIVATE -fno-sanitize=null,vptr)
+  file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512vl LIMIT_COUNT 1)
+  if(NOT has_avx512)
+    string(APPEND unused_targets |HWY_AVX3)
+  endif()
 endif()
 target_compile_definitions(nc_cpu PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")
 # Changes no result, and lets the references round without calls or branches.

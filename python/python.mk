@@ -10,6 +10,8 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 ifeq ($(origin CXX),default)
 export CXX := c++
 endif
+# Without its bytecode, every process of the tests would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 # `make python NARROWCAST_GPUS=auto` adds the vendors' plug-ins, as `pip install` does.
 NARROWCAST_GPUS ?= none
 PYTHON_BUILD_OPTIONS := --no-build-isolation -Cbuild-dir=$(PYTHON_BUILD) \

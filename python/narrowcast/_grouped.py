@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from narrowcast import _calls, _core
 from narrowcast._arguments import Cast, check_cast, checked_seed
@@ -52,7 +52,6 @@ def grouped_matmul(
     ends = _as_int32(offsets)
     dtype = product_type(library, a, b, dtype)
     seed = None if seed is None else checked_seed(seed)
-    product: Array
     if library is NUMPY:
         if seed is None and (a_cast.is_stochastic or b_cast.is_stochastic):
             seed = library.draw_seed()
@@ -62,7 +61,7 @@ def grouped_matmul(
 
         grouped: Any = autograd.grouped_matmul  # its Tensor is the caller's Array
         product = grouped(a, b, ends, (a_cast, b_cast, grad_cast), seed, dtype)
-    return product
+    return cast(Array, product)
 
 
 def result_shape(a: Any, b: Any, offsets: Any) -> tuple[int, ...]:

@@ -70,13 +70,28 @@ void fit_alpha(float& alpha, double bound, const ProbeOutput& output) {
   while (std::abs(alpha) * std::min(bound, kFloatSafe) > room) alpha /= 2;
 }
 
+// Some GPUs' units for FP8 without MX scales keep 14 bits between their fp32 sums, even without
+// fast accumulation. Those may pass, and anything narrower may not.
+int most_spread(const GemmSide& a, const GemmSide& b, const Stream& stream) {
+  constexpr int kMostSpread = 7;
+  constexpr int kUnitBits = 14;
+  constexpr int kBitsOfCount = 6;  // of the signs that meet between two fp32 sums
+  const auto suits_unit = [](const GemmSide& side) {
+    const nc_format& format = *side.cast.format;
+    return format.element.kind == NC_FLOAT && format.element.bits == 8 &&
+           (format.levels == 0 || formats::is_applied_in_fp32(format));
+  };
+  if (stream.device() == Device() || !suits_unit(a) || !suits_unit(b)) return kMostSpread;
+  const int product_bits = significant_bits(a.unit) + significant_bits(b.unit);
+  return std::max(0, (kUnitBits - kBitsOfCount - product_bits) / 2);
+}
+
 // Shares the bits of an fp32 sum among the number of terms, the units and their spread.
 ProbeInputs sum_inputs(const nc_problem& problem, const ProbeOutput& output, const Stream& stream) {
   constexpr int kSumBits = 22;
   constexpr double kFewestTerms = 32;
   // Sums of this many random signs stay within the 8 bits of bf16.
   constexpr double kMostTermsIfNarrow = 2048;
-  constexpr int kMostSpread = 7;
 
   const GemmSide a(problem, NC_GEMM_A);
   const GemmSide b(problem, NC_GEMM_B);
@@ -85,12 +100,8 @@ ProbeInputs sum_inputs(const nc_problem& problem, const ProbeOutput& output, con
   const double terms = std::min({depth, std::max(power_of_two(free_bits), kFewestTerms),
                                  output.is_narrow() ? kMostTermsIfNarrow : depth});
   const int spare_bits = free_bits - exponent_of(a.has_sign ? terms : depth) - 1;
-  // Some GPUs' FP8 units keep 14 bits between their fp32 sums, even without fast accumulation.
-  const auto is_fp8 = [](const GemmSide& side) {
-    return side.cast.format->element.kind == NC_FLOAT && side.cast.format->element.bits == 8;
-  };
-  const int most_spread = stream.device() != Device() && is_fp8(a) && is_fp8(b) ? 1 : kMostSpread;
-  const int spread = output.is_narrow() ? 0 : std::clamp(spare_bits / 2, 0, most_spread);
+  const int spread =
+      output.is_narrow() ? 0 : std::clamp(spare_bits / 2, 0, most_spread(a, b, stream));
 
   // A format with no sign has no zero either, so only the spread tells its values apart.
   const auto pattern = [&](const GemmSide& side, double share) {

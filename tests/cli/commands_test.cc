@@ -17,7 +17,11 @@ class Train : public Program {
 };
 
 TEST_F(Train, PrintsALinePerStepThenOnePerRecipe) {
-  const Outcome outcome = run(small({"--recipe", "fp32,mxfp8", "--steps", "3", "--json"}));
+  std::string text;
+  for (int i = 0; i < 30; ++i) text += "The quick brown fox jumps over the lazy dog. ";
+  write("fox.txt", text);
+  const Outcome outcome =
+      run(small({"--data", "fox.txt", "--recipe", "fp32,mxfp8", "--steps", "3", "--json"}));
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   const std::vector<Json> lines = outcome.json_lines();
   ASSERT_EQ(lines.size(), 8U);

@@ -68,7 +68,7 @@ TEST_F(Verification, RejectsTf32BehindANarrowOutputAndAddends) {
 }
 
 TEST_F(Verification, RejectsANarrowAccumulator) {
-  for (const char* format : {"fp32", "bf16", "mxfp8", "fp8"}) {
+  for (const char* format : {"fp32", "bf16", "mxfp8", "fp8", "e4m3fn", "e5m2"}) {
     expect_rejected(bf16_sums, {.m = 4, .n = 4, .k = 256, .a = {format}, .b = {format}}, "dense");
   }
 }
