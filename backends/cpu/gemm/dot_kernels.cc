@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "cpu/gemm/dot_kernels.cc"
 #include <hwy/foreach_target.h>  // before highway.h
 
-#include "cpu/vector-inl.h"
+#include "cpu/gemm/code_row-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace narrowcast::cpu::HWY_NAMESPACE {
@@ -17,160 +17,246 @@ constexpr int64_t kWidth = kLanes<float>;
 
 constexpr int kMostRows = kHas32Registers ? 8 : 4;
 
-// A row of B. It asks for the same place `below` rows further on, where the next tile will read.
-struct ValueRow {
-  using Rows = Tile<const float>;
-
-  HWY_INLINE void point_at(const Rows& b, int64_t row, int64_t below) {
-    data = b.row(row);
-    ahead = below * b.stride * sizeof(float);
-  }
-  template <class Io>
-  HWY_INLINE V load(int64_t k, Io io) const {
-    prefetch(data + k, ahead);
-    return io.load(data + k);
-  }
-
-  const float* data;
-  uintptr_t ahead;
-};
-
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-template <CodeKind kKind>
-struct CodeRow {
-  using Rows = CodeRows;
-
-  HWY_INLINE void point_at(const Rows& b, int64_t row, int64_t below) {
-    bytes = b.bytes.row(row);
-    scales = b.scales.row(row);
-    ahead = below * b.bytes.stride;
-    shift = b.shift;
-  }
-  template <class Io>
-  HWY_INLINE V load(int64_t k, Io /*whole*/) const {
-    const uint8_t* at = bytes + (kKind == CodeKind::e2m1 ? k >> 1 : k);
-    prefetch(at, ahead);
-    return hn::Mul(kKind == CodeKind::e2m1 ? from_nibbles(at) : from_bytes(at),
-                   all(scales[k >> shift]));
-  }
-
-  static HWY_INLINE V from_bytes(const uint8_t* at) {
-    const hn::Rebind<int16_t, Tag<float>> d;
-    const auto codes = hn::PromoteTo(
-        d, hn::LoadU(hn::Rebind<int8_t, Tag<float>>(), reinterpret_cast<const int8_t*>(at)));
-    auto half = hn::ShiftLeft < kKind == CodeKind::e5m2 ? 8 : 7 > (codes);
-    if constexpr (kKind == CodeKind::e4m3fn) {
-      // The exponent's top bit holds a copy of the sign. It is cleared, unless one more in the code
-      // carries into it: that is NaN's code, and makes fp16's NaN.
-      half = hn::Xor(half, hn::And(hn::Add(half, hn::Set(d, 0x80)), hn::Set(d, 0x4000)));
-    }
-    return hn::PromoteTo(Tag<float>(), hn::BitCast(hn::Rebind<hwy::float16_t, Tag<float>>(), half));
-  }
-
-  // The lookups read only the low bits of each lane, which Highway does not promise.
-  static HWY_INLINE V from_nibbles(const uint8_t* at) {
-    const Tag<uint32_t> d;
-    const auto word = [&](int i) HWY_ATTR NC_INLINE_LAMBDA {
-      uint32_t eight = 0;
-      std::memcpy(&eight, at + 4 * i, 4);
-      return all(eight);
-    };
-    alignas(64) static constexpr std::array<uint32_t, 16> kShifts = {0, 4, 8, 12, 16, 20, 24, 28,
-                                                                     0, 4, 8, 12, 16, 20, 24, 28};
-    alignas(64) static constexpr std::array<float, 16> kValues = {
-        0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    const V table = hn::Load(Tag<float>(), kValues.data());
-#if HWY_TARGET == HWY_AVX2
-    const auto codes = hn::Shr(word(0), hn::Load(d, kShifts.data()));
-    return hn::CopySignToAbs(V{_mm256_permutevar8x32_ps(table.raw, codes.raw)},
-                             hn::BitCast(Tag<float>(), hn::ShiftLeft<28>(codes)));
-#else
-    const auto codes =
-        hn::Shr(hn::IfThenElse(hn::FirstN(d, 8), word(0), word(1)), hn::Load(d, kShifts.data()));
-    return V{_mm512_maskz_permutexvar_ps(0xFFFF, codes.raw, table.raw)};
-#endif
-  }
-
-  const uint8_t* bytes;
-  const float* scales;
-  uintptr_t ahead;
-  int shift;
-};
-#endif
-
-// Rows beyond the end of A or B repeat the last, and their sums are dropped.
-template <class Row, int kRows, int kCols>
-HWY_NOINLINE void dot_tile(Tile<const float> a, const typename Row::Rows& b, int64_t first,
-                           Tile<float> out) {
-  constexpr int kSums = (kRows * kCols + 3) / 4 * 4;
-  std::array<V, kSums> sums;
-  HWY_UNROLL(32)
-  for (int i = 0; i < kSums; ++i) sums[i] = all(0.0F);
-  std::array<const float*, kRows> left;
-  HWY_UNROLL(8)
-  for (int i = 0; i < kRows; ++i) left[i] = a.row(std::min<int64_t>(i, a.rows - 1));
-  std::array<Row, kCols> right;
-  HWY_UNROLL(4)
-  for (int j = 0; j < kCols; ++j) right[j].point_at(b, std::min(first + j, out.cols - 1), kCols);
-
-  for_each_vector<float>(a.cols, [&](int64_t k, auto io) HWY_ATTR NC_INLINE_LAMBDA {
-    std::array<V, kCols> values;
-    HWY_UNROLL(4)
-    for (int j = 0; j < kCols; ++j) values[j] = right[j].load(k, io);
+// The dot products of kRows rows of A with kCols rows of B. Rows beyond the end of either repeat the
+// last, and their sums are dropped.
+template <int kRows, int kCols>
+class Dots {
+ public:
+  HWY_INLINE explicit Dots(Tile<const float> a) {
+    HWY_UNROLL(32)
+    for (int i = 0; i < kSums; ++i) sums_[i] = all(0.0F);
     HWY_UNROLL(8)
-    for (int i = 0; i < kRows; ++i) {
-      const V x = io.load(left[i] + k);
-      HWY_UNROLL(4)
-      for (int j = 0; j < kCols; ++j) accumulate(x, values[j], sums[i * kCols + j]);
-    }
-  });
-
-  std::array<float, kSums> totals;
-  HWY_UNROLL(8)
-  for (int i = 0; i < kSums; i += 4) {
-    reduce_four(&sums[i], &totals[i],
-                [](auto x, auto y) HWY_ATTR NC_INLINE_LAMBDA { return hn::Add(x, y); });
+    for (int i = 0; i < kRows; ++i) left_[i] = a.row(std::min<int64_t>(i, a.rows - 1));
   }
-  for (int64_t i = 0; i < std::min<int64_t>(kRows, a.rows); ++i) {
-    for (int j = 0; j < kCols; ++j) {
-      if (first + j < out.cols) out.row(i)[first + j] += totals[i * kCols + j];
-    }
-  }
-}
 
-template <class Row>
-void dot(Tile<const float> a, const typename Row::Rows& b, Tile<float> sums) {
-  const int64_t step = a.rows <= 2 ? 4 : 3;
-  for (int64_t j = 0; j < sums.cols; j += step) {
-    for (int64_t i = 0; i < a.rows; i += kMostRows) {
-      const Tile<const float> left = {a.row(i), a.rows - i, a.cols, a.stride};
-      const Tile<float> out = {sums.row(i), left.rows, sums.cols, sums.stride};
-      if (step == 4) {
-        a.rows == 1 ? dot_tile<Row, 1, 4>(left, b, j, out) : dot_tile<Row, 2, 4>(left, b, j, out);
-      } else if (left.rows <= kMostRows / 2) {
-        dot_tile<Row, kMostRows / 2, 3>(left, b, j, out);
-      } else if (left.rows <= kMostRows * 3 / 4) {
-        dot_tile<Row, kMostRows * 3 / 4, 3>(left, b, j, out);
-      } else {
-        dot_tile<Row, kMostRows, 3>(left, b, j, out);
+  HWY_INLINE const float* left(int row) const { return left_[row]; }
+  HWY_INLINE void add(int row, int col, V x, V y) { accumulate(x, y, sums_[row * kCols + col]); }
+
+  HWY_INLINE void add_to(Tile<float> out) const {
+    std::array<float, kSums> totals;
+    HWY_UNROLL(8)
+    for (int i = 0; i < kSums; i += 4) {
+      reduce_four(&sums_[i], &totals[i],
+                  [](auto x, auto y) HWY_ATTR NC_INLINE_LAMBDA { return hn::Add(x, y); });
+    }
+    for (int64_t i = 0; i < std::min<int64_t>(kRows, out.rows); ++i) {
+      for (int j = 0; j < std::min<int64_t>(kCols, out.cols); ++j) {
+        out.row(i)[j] += totals[i * kCols + j];
       }
     }
   }
+
+ private:
+  static constexpr int kSums = (kRows * kCols + 3) / 4 * 4;
+
+  std::array<V, kSums> sums_;
+  std::array<const float*, kRows> left_;
+};
+
+// Each row of B asks for the same place kCols rows further on, where the next tile will read.
+template <int kRows, int kCols>
+HWY_NOINLINE void dot_tile(Tile<const float> a, Tile<const float> b, Tile<float> out) {
+  Dots<kRows, kCols> dots(a);
+  std::array<const float*, kCols> right;
+  HWY_UNROLL(4)
+  for (int j = 0; j < kCols; ++j) right[j] = b.row(std::min<int64_t>(j, out.cols - 1));
+  const uintptr_t ahead = kCols * b.stride * sizeof(float);
+  for_each_vector<float>(a.cols, [&](int64_t k, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+    std::array<V, kCols> values;
+    HWY_UNROLL(4)
+    for (int j = 0; j < kCols; ++j) {
+      prefetch(right[j] + k, ahead);
+      values[j] = io.load(right[j] + k);
+    }
+    HWY_UNROLL(8)
+    for (int i = 0; i < kRows; ++i) {
+      const V x = io.load(dots.left(i) + k);
+      HWY_UNROLL(4)
+      for (int j = 0; j < kCols; ++j) dots.add(i, j, x, values[j]);
+    }
+  });
+  dots.add_to(out);
+}
+
+template <class T>
+Tile<T> from_corner(Tile<T> tile, int64_t row, int64_t col) {
+  return {tile.row(row) + col, tile.rows - row, tile.cols - col, tile.stride};
 }
 
 void dot_values(Tile<const float> a, Tile<const float> b, Tile<float> sums) {
-  dot<ValueRow>(a, b, sums);
+  for (int64_t j = 0; j < sums.cols; j += a.rows <= 2 ? 4 : 3) {
+    for (int64_t i = 0; i < a.rows; i += kMostRows) {
+      const int64_t rows = a.rows - i;
+      const auto kernel = a.rows == 1                 ? dot_tile<1, 4>
+                          : a.rows == 2               ? dot_tile<2, 4>
+                          : rows <= kMostRows / 2     ? dot_tile<kMostRows / 2, 3>
+                          : rows <= kMostRows * 3 / 4 ? dot_tile<kMostRows * 3 / 4, 3>
+                                                      : dot_tile<kMostRows, 3>;
+      kernel(from_corner(a, i, 0), from_corner(b, j, 0), from_corner(sums, i, j));
+    }
+  }
+}
+
+constexpr int kTurnedRows = 6;
+constexpr int64_t kLine = 16;  // floats in a cache line
+
+// Where the rows of B that come next lie in memory.
+struct Upcoming {
+  const void* origin;
+  int64_t first;  // these two count bytes
+  int64_t stride;
+  int bits;        // of a value
+};
+
+// A's rows lie across the lanes, and each value of B is broadcast from where it lies.
+template <int kVectors>
+HWY_NOINLINE void turned_tile(Tile<const float> a, Tile<const float> b, Upcoming upcoming,
+                              Tile<float> out) {
+  const Tag<float> d;
+  std::array<V, kTurnedRows * kVectors> sums;
+  HWY_UNROLL(12)
+  for (int i = 0; i < kTurnedRows * kVectors; ++i) sums[i] = all(0.0F);
+  std::array<const float*, kTurnedRows> right;
+  HWY_UNROLL(6)
+  for (int j = 0; j < kTurnedRows; ++j) right[j] = b.row(std::min<int64_t>(j, out.cols - 1));
+  const float* left = a.data;
+  const auto step = [&](int64_t k) HWY_ATTR NC_INLINE_LAMBDA {
+    std::array<V, kVectors> x;
+    HWY_UNROLL(2)
+    for (int v = 0; v < kVectors; ++v) x[v] = hn::LoadU(d, left + v * kWidth);
+    left += a.stride;
+    HWY_UNROLL(6)
+    for (int j = 0; j < kTurnedRows; ++j) {
+      const V value = all(right[j][k]);
+      HWY_UNROLL(2)
+      for (int v = 0; v < kVectors; ++v) accumulate(value, x[v], sums[j * kVectors + v]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + kLine <= a.rows; k += kLine) {
+    HWY_UNROLL(6)
+    for (int j = 0; j < kTurnedRows; ++j) {
+      prefetch(upcoming.origin, upcoming.first + j * upcoming.stride + (k * upcoming.bits >> 3));
+    }
+    HWY_UNROLL(4)
+    for (int64_t i = k; i < k + kLine; ++i) step(i);
+  }
+  HWY_UNROLL(1)
+  for (; k < a.rows; ++k) step(k);
+
+  std::array<float, kTurnedRows * kVectors * kWidth> totals;
+  HWY_UNROLL(12)
+  for (int i = 0; i < kTurnedRows * kVectors; ++i) hn::StoreU(sums[i], d, &totals[i * kWidth]);
+  for (int64_t i = 0; i < std::min(kVectors * kWidth, out.rows); ++i) {
+    for (int j = 0; j < std::min<int64_t>(kTurnedRows, out.cols); ++j) {
+      out.row(i)[j] += totals[j * kVectors * kWidth + i];
+    }
+  }
+}
+
+void turned_strip(Tile<const float> a, Tile<const float> b, Upcoming upcoming, Tile<float> sums) {
+  for (int64_t i = 0; i < sums.rows; i += 2 * kWidth) {
+    const auto kernel = sums.rows - i > kWidth ? turned_tile<2> : turned_tile<1>;
+    kernel(from_corner(a, 0, i), b, upcoming, from_corner(sums, i, 0));
+  }
+}
+
+template <class T>
+Upcoming upcoming_at(Tile<const T> b, int64_t row, int64_t col, int bits) {
+  const auto stride = static_cast<int64_t>(b.stride * sizeof(T));
+  return {b.data, row * stride + col * bits / 8, stride, bits};
+}
+
+void turned_values(Tile<const float> a, Tile<const float> b, Tile<float> sums) {
+  for (int64_t j = 0; j < sums.cols; j += kTurnedRows) {
+    turned_strip(a, from_corner(b, j, 0), upcoming_at(b, j + kTurnedRows, 0, 32),
+                 from_corner(sums, 0, j));
+  }
 }
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-void dot_codes(Tile<const float> a, const CodeRows& b, Tile<float> sums) {
-  if (b.kind == CodeKind::e4m3fn) dot<CodeRow<CodeKind::e4m3fn>>(a, b, sums);
-  if (b.kind == CodeKind::e5m2) dot<CodeRow<CodeKind::e5m2>>(a, b, sums);
-  if (b.kind == CodeKind::e2m1) dot<CodeRow<CodeKind::e2m1>>(a, b, sums);
+constexpr int kMostCodeRows = kMostRows / 2;
+constexpr int kCodeCols = 4;
+
+template <class Row, int kRows>
+HWY_NOINLINE void dot_code_tile(Tile<const float> a, const CodeRows& b, int64_t first,
+                                Tile<float> out) {
+  constexpr int kCols = kCodeCols;
+  Dots<kRows, kCols> dots(a);
+  std::array<Row, kCols> right;
+  HWY_UNROLL(4)
+  for (int j = 0; j < kCols; ++j) right[j].point_at(b, first + std::min<int64_t>(j, out.cols - 1));
+  const uintptr_t ahead = kCols * b.bytes.stride;
+  for (int64_t k = 0; k < a.cols; k += kCodeRun) {
+    HWY_UNROLL(4)
+    for (int j = 0; j < kCols; ++j) {
+      prefetch(right[j].address(k), ahead);
+      right[j].decode_run(k, [&](int64_t offset, V values) HWY_ATTR NC_INLINE_LAMBDA {
+        HWY_UNROLL(4)
+        for (int i = 0; i < kRows; ++i) {
+          dots.add(i, j, hn::LoadU(Tag<float>(), dots.left(i) + k + offset), values);
+        }
+      });
+    }
+  }
+  dots.add_to(out);
 }
-constexpr DotKernels kKernels = {dot_values, dot_codes};
+
+struct DotCodes {
+  template <class Row>
+  static void multiply(Tile<const float> a, const CodeRows& b, Tile<float> sums) {
+    for (int64_t j = 0; j < sums.cols; j += kCodeCols) {
+      for (int64_t i = 0; i < a.rows; i += kMostCodeRows) {
+        const int64_t rows = a.rows - i;
+        const auto kernel = rows == 1 ? dot_code_tile<Row, 1> : dot_code_tile<Row, kMostCodeRows>;
+        kernel(from_corner(a, i, 0), b, j, from_corner(sums, i, j));
+      }
+    }
+  }
+};
+
+// A few rows of B are decoded into the L1 cache, once for all rows of A.
+struct TurnedCodes {
+  static constexpr int64_t kDepth = 512;
+  static constexpr int64_t kStride = panel_stride(kDepth);
+
+  template <class Row>
+  static void multiply(Tile<const float> a, const CodeRows& b, Tile<float> sums) {
+    HWY_ALIGN std::array<float, kTurnedRows * kStride> decoded;
+    for (int64_t j = 0; j < sums.cols; j += kTurnedRows) {
+      const int64_t rows = std::min<int64_t>(kTurnedRows, sums.cols - j);
+      for (int64_t k = 0; k < a.rows; k += kDepth) {
+        const int64_t depth = std::min(kDepth, a.rows - k);
+        for (int64_t r = 0; r < rows; ++r) {
+          Row row;
+          row.point_at(b, j + r);
+          float* target = &decoded[r * kStride];
+          for (int64_t i = 0; i < depth; i += kCodeRun) {
+            row.decode_run(k + i, [&](int64_t offset, V values) HWY_ATTR NC_INLINE_LAMBDA {
+              hn::Store(values, Tag<float>(), target + i + offset);
+            });
+          }
+        }
+        const Upcoming upcoming = k + depth < a.rows
+                                      ? upcoming_at(b.bytes, j, k + depth, Row::kBits)
+                                      : upcoming_at(b.bytes, j + kTurnedRows, 0, Row::kBits);
+        turned_strip({a.row(k), depth, a.cols, a.stride}, {decoded.data(), rows, depth, kStride},
+                     upcoming, from_corner(sums, 0, j));
+      }
+    }
+  }
+};
+
+template <class Form>
+void multiply_codes(Tile<const float> a, const CodeRows& b, Tile<float> sums) {
+  if (b.kind == CodeKind::e4m3fn) Form::template multiply<CodeRow<CodeKind::e4m3fn>>(a, b, sums);
+  if (b.kind == CodeKind::e5m2) Form::template multiply<CodeRow<CodeKind::e5m2>>(a, b, sums);
+  if (b.kind == CodeKind::e2m1) Form::template multiply<CodeRow<CodeKind::e2m1>>(a, b, sums);
+}
+constexpr DotKernels kKernels = {{dot_values, multiply_codes<DotCodes>},
+                                 {turned_values, multiply_codes<TurnedCodes>}};
 #else
-constexpr DotKernels kKernels = {dot_values, nullptr};
+constexpr DotKernels kKernels = {{dot_values, nullptr}, {turned_values, nullptr}};
 #endif
 
 }  // namespace

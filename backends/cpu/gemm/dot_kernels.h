@@ -1,4 +1,4 @@
-// A times B transposed, as dot products of their rows. Not in the canonical order.
+// A few rows of A times the rows of B, read where they lie. Not in the canonical order.
 #pragma once
 
 #include "cpu/gemm/kernels.h"
@@ -7,12 +7,13 @@ namespace narrowcast::cpu {
 
 // The most rows of B in one call; a multiple of every kernel's.
 inline constexpr int64_t kDotSlab = 48;
-// The values that share a scale in CodeRows.
+// The fewest values that share a scale in CodeRows, and those that are decoded together.
 inline constexpr int64_t kCodeGroup = 16;
+inline constexpr int64_t kCodeRun = 2 * kCodeGroup;
 
 enum class CodeKind { e4m3fn, e5m2, e2m1 };
 
-// Rows of B that are decoded in registers. Their length is a multiple of kCodeGroup.
+// Rows of B that are decoded in registers. Their length is a multiple of kCodeRun.
 struct CodeRows {
   CodeKind kind;
   Tile<const uint8_t> bytes;
@@ -24,9 +25,17 @@ struct CodeRows {
 constexpr float code_gain(CodeKind kind) { return kind == CodeKind::e4m3fn ? 256 : 1; }
 
 // Each adds to `sums`, which has A's rows and a column for each row of B.
-struct DotKernels {
+struct DotForm {
   void (*values)(Tile<const float> a, Tile<const float> b, Tile<float> sums);
   void (*codes)(Tile<const float> a, const CodeRows& b, Tile<float> sums);  // may be null
+};
+
+// The turned form takes A transposed, with its rows padded to a multiple of this.
+inline constexpr int64_t kTurnedPadding = 16;
+
+struct DotKernels {
+  DotForm plain;   // K lies across the lanes
+  DotForm turned;  // A's rows do, which takes fewer loads once they fill a vector
 };
 
 const DotKernels& dot_kernels();

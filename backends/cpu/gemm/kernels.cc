@@ -75,7 +75,7 @@ void stream(Tile<const float> a, Tile<const float> b, Tile<float> sums) {
 }  // namespace
 
 const GemmKernels* kernels_of_target() {
-  static constexpr GemmKernels kKernels = {kTiles, stream, finish};
+  static constexpr GemmKernels kKernels = {kWidth, kTiles, stream, finish};
   return &kKernels;
 }
 

@@ -98,6 +98,7 @@ struct RegisterTile {
 };
 
 struct GemmKernels {
+  int64_t lanes;
   std::span<const RegisterTile> tiles;  // fp32, the likeliest winner first
   // sums += A times B, in the order of k. Rows of `sums` are padded to whole vectors.
   void (*stream)(Tile<const float> a, Tile<const float> b, Tile<float> sums);

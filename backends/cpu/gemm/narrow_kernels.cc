@@ -81,7 +81,9 @@ struct IntegerSums {
     tile.a = a;
     tile.b = b;
     Fetcher fetcher = next;
-    for (int i = 0; i < kRows * kVectors; ++i) hn::Store(all(0.0F), d, result + i * kWidth);
+    V zero = all(0.0F);
+    asm("" : "+v"(zero.raw));  // or the stores become a string instruction, which starts slowly
+    for (int i = 0; i < kRows * kVectors; ++i) hn::Store(zero, d, result + i * kWidth);
     for (int64_t done = 0; done < words; done += kWords) {
       HWY_UNROLL(32)
       for (int i = 0; i < kRows * kVectors; ++i) {
@@ -89,7 +91,7 @@ struct IntegerSums {
       }
       HWY_UNROLL(8)
       for (int word = 0; word < kScaleWord; ++word) {
-        if (word % 2 == 0) fetcher.request_line();
+        if (word % 4 == 0) fetcher.request_lines();
         tile.step();
       }
       // Hidden from the compiler, which would otherwise move `result` to registers and spill them.
@@ -104,7 +106,7 @@ struct IntegerSums {
       }
       tile.skip(2);
     }
-    next = fetcher;
+    next.catch_up_with(fetcher);
   }
 
   template <int64_t kCols>
@@ -130,42 +132,58 @@ struct IntegerSums {
   }
 
  private:
+  // Word w of a block takes the elements w, w + kScaleWord and so on, which needs no shuffle.
+  // `quarter(i)` gives those for byte i.
+  template <class D, class Quarter>
+  static HWY_INLINE auto to_words(D d, const Condensation& job, const Quarter& quarter) {
+    const hn::RebindToUnsigned<D> du;
+    const auto steps = hn::Set(d, job.steps);
+    const auto high_steps = hn::Set(d, 256 * job.steps);
+    // Adding it leaves two whole numbers, each raised to be positive, in the lowest two bytes.
+    const auto magic = hn::Set(d, 0x1p23F + 257 * (job.is_a ? Dots::kLimit : 128));
+    const auto pair = [&](int i) HWY_ATTR NC_INLINE_LAMBDA {
+      return hn::BitCast(
+          du, hn::MulAdd(quarter(i + 1), high_steps, hn::MulAdd(quarter(i), steps, magic)));
+    };
+    // It takes out the lower pair's exponent, and gives B's bytes their signs back.
+    const auto flips = hn::Set(du, 0x4B000000U ^ (job.is_a ? 0 : 0x80808080U));
+    return hn::BitCast(d, hn::Xor(hn::Xor(pair(0), hn::ShiftLeft<16>(pair(2))), flips));
+  }
+
   static void condense_along(const Condensation job) {
-    const hn::Rebind<int8_t, Tag<float>> bytes;
-    const auto raise = hn::Set(bytes, static_cast<int8_t>(job.is_a ? Dots::kLimit : 0));
-    const V steps = all(job.steps);
+    const hn::FixedTag<float, kScaleWord> d;
+    const auto condense_block = [&](const float* block, float* target) HWY_ATTR NC_INLINE_LAMBDA {
+      const auto quarter = [&](int64_t i) HWY_ATTR NC_INLINE_LAMBDA {
+        return hn::LoadU(d, block + i * kScaleWord);
+      };
+      hn::StoreU(to_words(d, job, quarter), d, target);
+    };
     for (int64_t r = 0; r < job.values.rows; ++r) {
       const float* row = job.values.row(r);
-      auto* target = reinterpret_cast<int8_t*>(job.words.row(r));
-      for (int64_t k = 0; k < job.values.cols; k += kBlock, target += 4 * kWords) {
-        HWY_UNROLL(4)
-        for (int64_t i = 0; i < kBlock; i += kWidth) {
-          const int64_t left = job.values.cols - k - i;
-          const V x = HWY_LIKELY(left >= kWidth) ? hn::LoadU(Tag<float>(), row + k + i)
-                      : left > 0                 ? load_part(row + k + i, left)
-                                                 : all(0.0F);
-          const auto whole = hn::DemoteTo(bytes, hn::NearestInt(hn::Mul(x, steps)));
-          hn::StoreU(hn::Add(whole, raise), bytes, target + i);
-        }
+      float* target = job.words.row(r);
+      int64_t k = 0;
+      for (; k + kBlock <= job.values.cols; k += kBlock, target += kWords) {
+        condense_block(row + k, target);
       }
+      if (k == job.values.cols) continue;
+      std::array<float, kBlock> padded{};
+      std::copy(row + k, row + job.values.cols, padded.begin());
+      condense_block(padded.data(), target);
     }
   }
 
   static void condense_down(const Condensation job) {
-    const V steps = all(job.steps);
-    // Adding it leaves a whole number in the low bits, and a byte takes the lowest eight.
-    const V magic = all(0x1.8p23F + (job.is_a ? Dots::kLimit : 0));
-    for (int64_t k = 0; k < formats::round_up(job.values.rows, kBlock); k += 4) {
-      float* target = job.words.row(k / kBlock * kWords + k % kBlock / 4);
-      for_each_vector<float>(job.values.cols, [&](int64_t c, auto io) HWY_ATTR NC_INLINE_LAMBDA {
-        const auto byte = [&](int64_t r) HWY_ATTR NC_INLINE_LAMBDA {
-          const V x = k + r < job.values.rows ? io.load(job.values.row(k + r) + c) : all(0.0F);
-          return hn::And(bits_of(hn::MulAdd(x, steps, magic)), all(0xFFU));
-        };
-        const Word word = hn::Or(hn::Or(byte(0), hn::ShiftLeft<8>(byte(1))),
-                                 hn::Or(hn::ShiftLeft<16>(byte(2)), hn::ShiftLeft<24>(byte(3))));
-        io.store(as_floats(word), target + c);
-      });
+    for (int64_t k = 0; k < job.values.rows; k += kBlock) {
+      for (int64_t word = 0; word < kScaleWord; ++word) {
+        float* target = job.words.row(k / kBlock * kWords + word);
+        for_each_vector<float>(job.values.cols, [&](int64_t c, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+          const auto quarter = [&](int64_t i) HWY_ATTR NC_INLINE_LAMBDA {
+            const int64_t r = k + word + i * kScaleWord;
+            return r < job.values.rows ? io.load(job.values.row(r) + c) : all(0.0F);
+          };
+          io.store(to_words(Tag<float>(), job, quarter), target + c);
+        });
+      }
     }
   }
 };

@@ -145,7 +145,7 @@ Operand::Operand(const nc_problem& problem, Side side, bool k_down)
     narrow_.emplace(source, layout, problem.parallelism);
     keeps_values_ = rounds_nothing(source);
     if (source.values.dtype == NC_CODES && !k_down && layout.cols().step.in == 1 &&
-        shares_scales(format, kCodeGroup) && dot_kernels().codes != nullptr) {
+        shares_scales(format, kCodeGroup) && dot_kernels().plain.codes != nullptr) {
       code_kind_ = code_kind_of(format.element);
     }
   }
@@ -227,7 +227,7 @@ Tile<const uint8_t> Operand::memory(int64_t batch, const Range& range) const {
 }
 
 std::optional<CodeRows> Operand::codes(int64_t batch, const Range& range) const {
-  if (!code_kind_ || range.depth % kCodeGroup != 0) return std::nullopt;
+  if (!code_kind_ || range.depth % kCodeRun != 0) return std::nullopt;
   const Rect rect = rect_of(range);
   const Layout& layout = narrow_->layout();
   const int64_t per_byte = 8 / format_.element.bits;

@@ -26,10 +26,12 @@ Split unpacked_split(const nc_problem& problem) {
 }
 
 std::vector<Schedule> unpacked_schedules(Split split) {
-  if (split == Split::dot)
-    return {{split, nullptr, 4096}, {split, nullptr, 1024}, {split, nullptr, 512}};
+  if (split != Split::stream) return {{split, nullptr, 4096}, {split, nullptr, 1024}};
   return {{split, nullptr, kCanonicalDepth, 1024}, {split, nullptr, kCanonicalDepth, 256}};
 }
+
+// Fewer rows leave most lanes of the turned form idle.
+int64_t fewest_turned_rows() { return gemm_kernels().lanes / 2 + 1; }
 
 // Up to this many rows, not packing is likely to win.
 int64_t few_rows_for(Split split) { return split == Split::dot ? 16 : 8; }
@@ -83,15 +85,18 @@ std::vector<Schedule> grouped_schedules(const nc_problem& problem) {
   const Split split = unpacked_split(problem);
   const int64_t few = few_rows_for(split);
   const Schedule first = schedules.front();
-  for (const int64_t rows : {split == Split::dot ? kMostDotRows : kMostStreamRows, few / 2, few}) {
+  const auto put_first = [&](int64_t rows, Split form) {
     schedules.insert(schedules.begin(),
-                     {first.split, first.tile, first.depth, first.block, rows, split});
-  }
+                     {first.split, first.tile, first.depth, first.block, rows, form});
+  };
+  put_first(split == Split::dot ? few / 2 : kMostStreamRows, split);
+  put_first(few, split);
+  if (split == Split::dot) put_first(kMostDotRows, Split::turned);
   return schedules;
 }
 
 std::string split_name(Split split) {
-  constexpr std::array kNames = {"share_a", "share_b", "tiles", "dot", "stream"};
+  constexpr std::array kNames = {"share_a", "share_b", "tiles", "dot", "turned", "stream"};
   return kNames.at(static_cast<size_t>(split));
 }
 
@@ -107,7 +112,9 @@ std::string Schedule::name() const {
 }
 
 Schedule Schedule::for_rows(int64_t rows) const {
-  return rows <= few_rows ? unpacked_schedules(few_rows_split).front() : *this;
+  if (rows > few_rows) return *this;
+  const bool is_too_few = few_rows_split == Split::turned && rows < fewest_turned_rows();
+  return unpacked_schedules(is_too_few ? Split::dot : few_rows_split).front();
 }
 
 Schedule plain_schedule() {
@@ -138,6 +145,10 @@ std::vector<Schedule> schedules_for(const nc_problem& problem) {
     const auto unpacked = unpacked_schedules(split);
     schedules.insert(sizes.m <= few_rows_for(split) ? schedules.begin() : schedules.end(),
                      unpacked.begin(), unpacked.end());
+  }
+  if (split == Split::dot && sizes.m >= fewest_turned_rows() && sizes.m <= kMostDotRows) {
+    const auto turned = unpacked_schedules(Split::turned);
+    schedules.insert(schedules.begin(), turned.begin(), turned.end());
   }
   return schedules;
 }

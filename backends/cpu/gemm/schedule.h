@@ -15,6 +15,7 @@ enum class Split {
   share_b,  // the same with the roles exchanged
   tiles,    // each thread packs both sides of its own tiles of D, and never waits
   dot,      // few rows, and B is dense along K: no packing
+  turned,   // the same, with A transposed
   stream,   // few rows, and B is dense along N: no packing
 };
 
@@ -34,8 +35,9 @@ struct Schedule {
   std::string name() const;
   bool shares() const { return split == Split::share_a || split == Split::share_b; }
   bool is_narrow() const { return tile != nullptr && tile->arithmetic.kind != Arithmetic::fp32; }
+  bool takes_dots() const { return split == Split::dot || split == Split::turned; }
   bool is_canonical() const {
-    return for_rows(1).split != Split::dot && depth == kCanonicalDepth && !is_narrow();
+    return !for_rows(1).takes_dots() && depth == kCanonicalDepth && !is_narrow();
   }
   // In one line of a packed chunk.
   int64_t words() const { return tile->arithmetic.words(depth); }

@@ -24,7 +24,7 @@ SoloGemm::SoloGemm(const nc_problem& problem, const Schedule& schedule)
                                         : schedule.split == Split::stream) {}
 
 int64_t SoloGemm::most_rows(const Schedule& schedule) {
-  if (schedule.split == Split::dot) return kMostDotRows;
+  if (schedule.takes_dots()) return kMostDotRows;
   // A streams past B's block, so it may be longer: each packing of B then serves more work.
   return schedule.split == Split::stream ? kMostStreamRows : 4 * schedule.block;
 }
@@ -32,7 +32,9 @@ int64_t SoloGemm::most_rows(const Schedule& schedule) {
 int64_t SoloGemm::workspace(const Schedule& schedule, const GemmSizes& sizes) {
   const int64_t rows = std::min(sizes.m, most_rows(schedule));
   if (schedule.split != Split::tiles) {
-    return rows * (span_stride(sizes.k) + panel_stride(std::max(schedule.block, kDotSlab)));
+    const int64_t turned = formats::round_up(rows, kTurnedPadding) * span_stride(sizes.k);
+    return rows * (span_stride(sizes.k) + panel_stride(std::max(schedule.block, kDotSlab))) +
+           (schedule.takes_dots() ? turned : 0);
   }
   return PackedGemm::workspace(schedule, rows, sizes.n);
 }
@@ -47,7 +49,7 @@ void SoloGemm::multiply(int64_t batch, const Rect& part, const Output& output,
   for (int64_t k = 0; k < depth_; k += kSpan) {
     const Tile<const float> a = {workspace, part.rows, std::min(kSpan, depth_ - k), stride};
     a_.copy(batch, {part.row, a.rows, k, a.cols}, workspace, stride);
-    if (schedule_.split == Split::dot) {
+    if (schedule_.takes_dots()) {
       multiply_by_dots(batch, a, {part.col, part.cols, k, a.cols}, output.at(part.row, 0),
                        workspace + a.rows * stride);
       continue;
@@ -64,17 +66,27 @@ void SoloGemm::multiply_by_dots(int64_t batch, Tile<const float> a, const Range&
                                 const Output& output, float* room) const {
   // What must be rounded first is taken in slabs that stay near the L1 cache.
   const int64_t slab_size = b_.is_plain() || b_.has_codes() ? kDotSlab : kDotSlab / 4;
+  const bool is_turned = schedule_.split == Split::turned;
+  const DotForm& form = is_turned ? dot_kernels().turned : dot_kernels().plain;
+  const Tile<float> turned = {room + a.rows * kDotSlab, a.cols, a.rows,
+                              formats::round_up(a.rows, kTurnedPadding)};
+  if (is_turned) {
+    if (turned.cols < turned.stride) std::fill_n(turned.data, turned.rows * turned.stride, 0.0F);
+    move_kernels<float>().transpose(a, turned.data, turned.stride);
+  }
   for (int64_t j = 0; j < cols.count; j += slab_size) {
     const Tile<float> sums = {room, a.rows, std::min(slab_size, cols.count - j), kDotSlab};
     std::fill_n(sums.data, sums.rows * sums.stride, 0.0F);
     for (int64_t k = 0; k < cols.depth; k += schedule_.depth) {
       const Range slab = {cols.first + j, sums.cols, cols.k + k,
                           std::min(schedule_.depth, cols.depth - k)};
-      const Tile<const float> left = {a.data + k, a.rows, slab.depth, a.stride};
+      const Tile<const float> left =
+          is_turned ? Tile<const float>{turned.row(k), slab.depth, a.rows, turned.stride}
+                    : Tile<const float>{a.data + k, a.rows, slab.depth, a.stride};
       if (const auto codes = b_.codes(batch, slab)) {
-        dot_kernels().codes(left, *codes, sums);
+        form.codes(left, *codes, sums);
       } else {
-        dot_kernels().values(left, b_.view(batch, slab), sums);
+        form.values(left, b_.view(batch, slab), sums);
       }
     }
     gemm_kernels().finish(sums.view(), output.for_chunk(cols.k).at(0, cols.first + j));

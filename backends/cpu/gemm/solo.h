@@ -8,7 +8,7 @@ namespace narrowcast::cpu {
 
 class SoloGemm {
  public:
-  // The schedule's split is tiles, dot or stream, and K > 0.
+  // The schedule's split is one that shares nothing, and K > 0.
   SoloGemm(const nc_problem& problem, const Schedule& schedule);
 
   // The tallest rectangle, and the floats of working memory that it needs.

@@ -38,17 +38,24 @@ struct StreamedVector : WholeVector<float> {
   static HWY_INLINE void store(V v, float* to) { hn::Stream(v, Tag<float>(), to); }
 };
 
-// Requests a tile's cache lines, one at a time. In bursts they would stall the multiplications.
+// Requests a tile's cache lines, two at a time. In bursts they would stall the multiplications.
 struct Fetcher {
   static constexpr int64_t kLineBytes = kLine * sizeof(float);
 
-  HWY_INLINE void request_line() {
+  HWY_INLINE void request_lines() {
     if (tile.rows <= 0) return;
     prefetch(tile.data, done + col);
-    if ((col += kLineBytes) < tile.cols) return;
+    prefetch(tile.data, done + col + kLineBytes);
+    if (HWY_LIKELY((col += 2 * kLineBytes) < tile.cols)) return;
     col = 0;
     done += tile.stride;
     --tile.rows;
+  }
+
+  HWY_INLINE void catch_up_with(const Fetcher& copy) {
+    tile.rows = copy.tile.rows;
+    done = copy.done;
+    col = copy.col;
   }
 
   Tile<const uint8_t> tile;
@@ -95,9 +102,9 @@ struct TileSums {
   Sums<kRows, kVectors> sums;
 };
 
-// A micro-kernel writes one tile's sums to `result`. It requests a line of `next` every
-// four words. It is a function of its own, so that nothing
-// else competes for registers. This one serves instructions that add to fp32 sums.
+// A micro-kernel writes one tile's sums to `result`. It requests two lines of `next` every eight
+// words. It is a function of its own, so that nothing else competes for registers. This one serves
+// instructions that add to fp32 sums.
 template <class Instruction>
 struct FloatSums {
   template <int kRows, int kVectors, int64_t kAStride>
@@ -109,16 +116,14 @@ struct FloatSums {
     tile.b = b;
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) tile.sums[i / kVectors][i % kVectors] = all(0.0F);
-    for (; words >= 4; words -= 4) {
-      fetcher.request_line();
-      tile.step();
-      tile.step();
-      tile.step();
-      tile.step();
+    for (; words >= 8; words -= 8) {
+      fetcher.request_lines();
+      HWY_UNROLL(8)
+      for (int word = 0; word < 8; ++word) tile.step();
     }
     HWY_UNROLL(1)
     for (; words > 0; --words) tile.step();
-    next = fetcher;
+    next.catch_up_with(fetcher);
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) {
       hn::Store(tile.sums[i / kVectors][i % kVectors], Tag<float>(), result + i * kWidth);
@@ -145,13 +150,20 @@ HWY_INLINE void multiply_tile(const PanelProduct& product, const float* a, const
                    std::min(kCols, product.cols - col), kCols},
                   product.output.at(row, col));
   }
-  for (int r = 0; r < kRows; ++r) {
-    for (int64_t c = 0; c < kCols; c += kWidth) {
-      const V sum = hn::Load(Tag<float>(), &sums[r * kCols + c]);
-      streams ? finish_vector(sum, out, r, c, StreamedVector())
-              : finish_vector(sum, out, r, c, WholeVector<float>());
+  const auto write = [&](const Output& known, auto io) HWY_ATTR NC_INLINE_LAMBDA {
+    for (int r = 0; r < kRows; ++r) {
+      for (int64_t c = 0; c < kCols; c += kWidth) {
+        finish_vector(hn::Load(Tag<float>(), &sums[r * kCols + c]), known, r, c, io);
+      }
     }
+  };
+  if (streams) return write(out, StreamedVector());
+  // Most tiles add to an earlier chunk's. Told so, the compiler drops every test from the loop.
+  if (out.c == out.d && out.c_stride == out.d_stride && out.bias == nullptr) {
+    return write({out.d, out.d_stride, out.d, out.d_stride, nullptr, out.alpha, out.beta},
+                 WholeVector<float>());
   }
+  write(out, WholeVector<float>());
 }
 
 template <class Micro, int kRows, int kVectors, int64_t kAStride>
