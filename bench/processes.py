@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -76,6 +77,9 @@ def training(build: Path) -> str:
     options = ["--model", "gpt2", "--batch", 4, "--seq", 256, "--steps", STEPS]
     runs: dict[str, list[Run]] = {name: [] for name in ("PyTorch", "fp32", "mxfp8", "mxfp4")}
     with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "text")  # short, so that the held-out loss takes no time
+        text.write_bytes(random.Random(0).randbytes(10_000))
+        options += ["--data", text]
         for _ in range(2):  # each recipe's store is empty the first time
             for name, done in runs.items():
                 done.append(

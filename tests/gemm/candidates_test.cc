@@ -56,7 +56,7 @@ TEST(GemmCandidates, MatchFp64OnRaggedShapes) {
     for (int i = 0; i < 160 && !HasFailure(); ++i) {
       families.merge(check_candidates(random, ragged_shape(random), i % 2 == 0));
     }
-    for (const char* family : {"share_a", "share_b", "tiles", "dot", "stream"}) {
+    for (const char* family : {"share_a", "share_b", "tiles", "dot", "turned", "stream"}) {
       EXPECT_THAT(families, ::testing::Contains(::testing::StartsWith(family)));
     }
   });
@@ -90,12 +90,12 @@ TEST(GemmCandidates, MatchFp64InNarrowArithmetic) {
   });
 }
 
-// Row i of X and row j of W meet in one term alone, so each output has one right answer.
-class SingleProducts {
+// For products whose sums are exact, such as single terms, so that each has one right answer.
+class ExactProducts {
  public:
   static constexpr int64_t kDepth = 1056;
 
-  SingleProducts(const Format& format, int64_t rows, int64_t cols)
+  ExactProducts(const Format& format, int64_t rows, int64_t cols)
       : format_(format),
         x_(Tensor::zeros({1, rows, kDepth})),
         w_(Tensor::zeros({1, cols, kDepth})) {}
@@ -177,8 +177,8 @@ TEST(GemmCandidates, StayExactAtTheEndsOfFp32sRange) {
       int64_t k = 0;
       for (const auto& [x, w] : pairs) {
         SCOPED_TRACE(::testing::Message() << format << ": " << x << " times " << w);
-        SingleProducts products(format, 2, 3);
-        k = (k + 349) % SingleProducts::kDepth;
+        ExactProducts products(format, 2, 3);
+        k = (k + 349) % ExactProducts::kDepth;
         products.x(1, k) = x;
         products.w(2, k) = w;
         products.check(false);
@@ -207,12 +207,33 @@ TEST(GemmCandidates, DecodeEveryCodeOfEncodedWeights) {
     for (const Format format : {"e4m3fn", "e5m2", "e2m1"}) {
       const nc_element& element = format.description().element;
       const int64_t codes = int64_t{1} << element.bits;
-      SingleProducts products(format, 1, codes);
+      ExactProducts products(format, 1, codes);
       for (int64_t code = 0; code < codes; ++code) {
         products.w(code, code * 37 % 32) = static_cast<float>(formats::value_of(element, code));
       }
       for (int64_t k = 0; k < 32; ++k) products.x(0, k) = 1;
       products.check(true);
+    }
+  });
+}
+
+// Small whole numbers, under scales that change from block to block and from row to row.
+TEST(GemmCandidates, DecodeEncodedWeightsForAnyFewRows) {
+  for_each_vector_target([] {
+    Random random(6);
+    for (const char* format : {"mxfp8", "mxfp8_e5m2", "mxfp4", "mxfp4(block=16)", "e2m1"}) {
+      for (const int64_t rows : {1, 2, 5, 16, 19, 41}) {
+        SCOPED_TRACE(::testing::Message() << format << ", " << rows << " rows");
+        ExactProducts products(format, rows, 15);
+        for (int64_t k = 0; k < ExactProducts::kDepth; ++k) {
+          products.x(k % rows, k) = static_cast<float>(random.between(-1, 1));
+          for (int64_t row = 0; row < 15; ++row) {
+            products.w(row, k) =
+                static_cast<float>(random.between(-3, 3) * (1 << (k / 16 + row) % 3));
+          }
+        }
+        products.check(true);
+      }
     }
   });
 }

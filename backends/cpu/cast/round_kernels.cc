@@ -107,7 +107,7 @@ class Rounder {
       const V size = hn::Min(hn::Abs(hn::Mul(x, in)), highest_);
       const V binade = hn::Max(hn::And(size, all(std::numeric_limits<T>::infinity())), min_normal_);
       const V rounded = hn::NegMulAdd(binade, magic_, hn::MulAdd(binade, magic_, size));
-      return hn::Mul(hn::Mul(hn::Add(hn::CopySignToAbs(rounded, x), zero_), out), tensor_scale_);
+      return hn::Mul(hn::MulAdd(hn::CopySignToAbs(rounded, x), out, zero_), tensor_scale_);
     }
     V element = x;
     if constexpr (kMode != Mode::none) {

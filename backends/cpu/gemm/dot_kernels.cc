@@ -17,8 +17,8 @@ constexpr int64_t kWidth = kLanes<float>;
 
 constexpr int kMostRows = kHas32Registers ? 8 : 4;
 
-// The dot products of kRows rows of A with kCols rows of B. Rows beyond the end of either repeat the
-// last, and their sums are dropped.
+// The dot products of kRows rows of A with kCols rows of B. Rows beyond the end of either repeat
+// the last, and their sums are dropped.
 template <int kRows, int kCols>
 class Dots {
  public:
@@ -105,7 +105,7 @@ struct Upcoming {
   const void* origin;
   int64_t first;  // these two count bytes
   int64_t stride;
-  int bits;        // of a value
+  int bits;  // of a value
 };
 
 // A's rows lie across the lanes, and each value of B is broadcast from where it lies.
