@@ -26,12 +26,17 @@ Split unpacked_split(const nc_problem& problem) {
 }
 
 std::vector<Schedule> unpacked_schedules(Split split) {
-  if (split != Split::stream) return {{split, nullptr, 4096}, {split, nullptr, 1024}};
+  if (split == Split::turned) return {{split, nullptr, 4096}};
+  if (split == Split::dot) return {{split, nullptr, 4096}, {split, nullptr, 1024}};
   return {{split, nullptr, kCanonicalDepth, 1024}, {split, nullptr, kCanonicalDepth, 256}};
 }
 
-// Fewer rows leave most lanes of the turned form idle.
-int64_t fewest_turned_rows() { return gemm_kernels().lanes / 2 + 1; }
+// Fewer rows leave too many lanes of the turned form idle. It pays sooner on codes, which it
+// decodes only once.
+int64_t fewest_turned_rows(const nc_problem& problem) {
+  const bool decodes = problem.tensors[NC_GEMM_B].dtype == NC_CODES;
+  return decodes ? 5 : std::min<int64_t>(gemm_kernels().lanes, 12) + 1;
+}
 
 // Up to this many rows, not packing is likely to win.
 int64_t few_rows_for(Split split) { return split == Split::dot ? 16 : 8; }
@@ -70,10 +75,11 @@ std::vector<Schedule> packed_schedules(const nc_problem& problem, std::span<cons
   const auto tiles = gemm_kernels().tiles;
   for (const RegisterTile& tile : tiles) {
     for (const Split split : splits) {
+      const bool is_first = &tile == tiles.data();
+      // Deep chunks halve the passes over D.
+      if (is_first && split != Split::tiles) add(packed(split, tile, kDeepestChunk, 2));
       add(packed(split, tile, kCanonicalDepth, 2));
-      if (&tile != tiles.data()) continue;
-      add(packed(split, tile, kCanonicalDepth, 4));
-      if (split != Split::tiles) add(packed(split, tile, kDeepestChunk, 2));
+      if (is_first) add(packed(split, tile, kCanonicalDepth, 4));
     }
   }
   return schedules;
@@ -86,8 +92,8 @@ std::vector<Schedule> grouped_schedules(const nc_problem& problem) {
   const int64_t few = few_rows_for(split);
   const Schedule first = schedules.front();
   const auto put_first = [&](int64_t rows, Split form) {
-    schedules.insert(schedules.begin(),
-                     {first.split, first.tile, first.depth, first.block, rows, form});
+    schedules.insert(schedules.begin(), {first.split, first.tile, first.depth, first.block, rows,
+                                         form, fewest_turned_rows(problem)});
   };
   put_first(split == Split::dot ? few / 2 : kMostStreamRows, split);
   put_first(few, split);
@@ -113,7 +119,7 @@ std::string Schedule::name() const {
 
 Schedule Schedule::for_rows(int64_t rows) const {
   if (rows > few_rows) return *this;
-  const bool is_too_few = few_rows_split == Split::turned && rows < fewest_turned_rows();
+  const bool is_too_few = few_rows_split == Split::turned && rows < fewest_turned;
   return unpacked_schedules(is_too_few ? Split::dot : few_rows_split).front();
 }
 
@@ -146,9 +152,9 @@ std::vector<Schedule> schedules_for(const nc_problem& problem) {
     schedules.insert(sizes.m <= few_rows_for(split) ? schedules.begin() : schedules.end(),
                      unpacked.begin(), unpacked.end());
   }
-  if (split == Split::dot && sizes.m >= fewest_turned_rows() && sizes.m <= kMostDotRows) {
-    const auto turned = unpacked_schedules(Split::turned);
-    schedules.insert(schedules.begin(), turned.begin(), turned.end());
+  if (split == Split::dot && sizes.m <= kMostDotRows) {
+    schedules.insert(sizes.m >= fewest_turned_rows(problem) ? schedules.begin() : schedules.end(),
+                     unpacked_schedules(Split::turned).front());
   }
   return schedules;
 }

@@ -30,6 +30,7 @@ struct Schedule {
   // In a grouped GEMM, groups of up to this many rows are not packed.
   int64_t few_rows = 0;
   Split few_rows_split = Split::stream;
+  int64_t fewest_turned = 0;  // smaller groups take `dot` instead
 
   bool operator==(const Schedule&) const = default;
   std::string name() const;
