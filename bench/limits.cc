@@ -1,4 +1,4 @@
-// The machine's two limits, as plain C functions for kernels.py to time.
+// The machine's two limits, as plain C functions for operations.py to time.
 #include <omp.h>
 
 #include <cstdint>

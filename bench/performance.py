@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import front_end
-import kernels
+import operations
 import page
 import processes
 import torch
@@ -30,9 +30,9 @@ SECTIONS = {
     measure.__name__: measure
     for measure in (
         machine,
-        kernels.casts,
-        kernels.gemm,
-        kernels.weights,
+        operations.casts,
+        operations.gemm,
+        operations.weights,
         processes.grouped,
         processes.training,
         front_end.quantisers,
