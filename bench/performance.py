@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import front_end
+import gpt2_step
 import operations
 import page
 import processes
@@ -34,7 +35,7 @@ SECTIONS = {
         operations.gemm,
         operations.weights,
         processes.grouped,
-        processes.training,
+        gpt2_step.training,
         front_end.quantisers,
         front_end.converted,
         processes.tuner,

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -13,15 +12,6 @@ from statistics import median
 
 from page import table
 
-STEPS = 5
-PYTORCH_STEPS = f"""
-import json, time, front_end
-step = front_end.training_step(front_end.gpt2())
-for number in range({STEPS}):
-    start = time.perf_counter()
-    step()
-    print(json.dumps({{"step": number + 1, "seconds": time.perf_counter() - start}}))
-"""
 QUANTIZE = """
 import json, sys, time, numpy, narrowcast
 x = numpy.random.default_rng(0).standard_normal((int(sys.argv[1]), 4096), numpy.float32)
@@ -69,54 +59,27 @@ def run(*command: object, **variables: str) -> Run:
     return Run(output, time.perf_counter() - start, int(peak) / 1024)
 
 
-def _train(build: Path, *options: object, **variables: str) -> Run:
+def train(build: Path, *options: object, **variables: str) -> Run:
     return run(build / "bin/narrowcast", "train", "--json", *options, **variables)
-
-
-def training(build: Path) -> str:
-    options = ["--model", "gpt2", "--batch", 4, "--seq", 256, "--steps", STEPS]
-    runs: dict[str, list[Run]] = {name: [] for name in ("PyTorch", "fp32", "mxfp8", "mxfp4")}
-    with tempfile.TemporaryDirectory() as folder:
-        text = Path(folder, "text")  # short, so that the held-out loss takes no time
-        text.write_bytes(random.Random(0).randbytes(10_000))
-        options += ["--data", text]
-        for _ in range(2):  # each recipe's store is empty the first time
-            for name, done in runs.items():
-                done.append(
-                    run(sys.executable, "-c", PYTORCH_STEPS)
-                    if name == "PyTorch"
-                    else _train(
-                        build, *options, "--recipe", name, NARROWCAST_STORE=f"{folder}/{name}"
-                    )
-                )
-    step = {name: median(s for r in done for s in r.steps()[1:]) for name, done in runs.items()}
-    rows = []
-    for name, (first, second) in runs.items():
-        tuning = (first.steps()[0] - second.steps()[0]) / step[name]
-        ratios = [step[name], step["PyTorch"] / step[name], step[name] / step["fp32"]]
-        figures = [f"{x:.2f}" for x in (*ratios, second.mebibytes / 1024)]
-        rows.append([name, *figures, "" if name == "PyTorch" else f"{tuning:.1f}"])
-    header = ["", "Step, s", "Speed over PyTorch's", "Time over our fp32", "Peak memory, GiB"]
-    return table([*header, "Tuning an empty store, in steps"], rows)
 
 
 def _stores(build: Path, folder: Path, count: int) -> tuple[Run, Run]:
     """Imports that many results, and then starts a program that looks its problems up."""
     program, store = build / "bin/narrowcast", {"NARROWCAST_STORE": str(folder / f"{count}.sqlite")}
-    _train(build, "--steps", 1, **store)
+    train(build, "--steps", 1, **store)
     export = json.loads(run(program, "store", "export", **store).output)
     sample = export["results"][0]
     export["results"] = [sample | {"problem": f"{sample['problem']} #{i}"} for i in range(count)]
     (folder / "export.json").write_text(json.dumps(export))
     imported = run(program, "store", "import", folder / "export.json", **store)
-    return imported, _train(build, "--steps", 1, **store)
+    return imported, train(build, "--steps", 1, **store)
 
 
 def scaling(build: Path) -> str:
     casts = [run(sys.executable, "-c", QUANTIZE, rows) for rows in (4096, 40960)]
     for batch in (16, 160):  # tunes
-        _train(build, "--steps", 1, "--batch", batch)
-    batches = [_train(build, "--steps", 9, "--batch", batch) for batch in (16, 160)]
+        train(build, "--steps", 1, "--batch", batch)
+    batches = [train(build, "--steps", 9, "--batch", batch) for batch in (16, 160)]
     with tempfile.TemporaryDirectory() as folder:
         imports, starts = zip(*(_stores(build, Path(folder), n) for n in (500, 5000)), strict=True)
     cases = [
