@@ -18,8 +18,8 @@ template <int kRows, int kVectors>
 constexpr RegisterTile kTile =
     register_tile<FloatSums<MultiplyAdd>, kRows, kVectors, kCanonicalDepth>({});
 template <int kRows, int kVectors>
-constexpr RegisterTile kFirstTile =
-    register_tile<FloatSums<MultiplyAdd>, kRows, kVectors, kCanonicalDepth, kDeepestChunk>({});
+constexpr RegisterTile kFirstTile = register_tile<
+    FloatSums<MultiplyAdd>, kRows, kVectors, kCanonicalDepth, kDeepChunks[0], kDeepChunks[1]>({});
 
 // Sums, one row of B and a broadcast value must fit the 32 or 16 vector registers.
 #if HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)

@@ -1,6 +1,7 @@
 // The vector kernels of GEMM. All sum in fp32, on values that are rounded already.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -11,7 +12,8 @@ namespace narrowcast::cpu {
 // The canonical order of summation: K is cut into chunks of this depth; within one, products are
 // added to zero by fused multiply-adds in the order of k; then D = fma(alpha, sum, D).
 inline constexpr int64_t kCanonicalDepth = 256;
-inline constexpr int64_t kDeepestChunk = 512;
+// Deeper chunks save passes over D, and need larger caches.
+inline constexpr std::array<int64_t, 2> kDeepChunks = {1024, 512};
 
 // The distance between rows of a row-major A panel. The extra line spreads them over cache sets.
 constexpr int64_t panel_stride(int64_t depth) { return depth + 16; }
@@ -75,7 +77,7 @@ struct Arithmetic {
   const char* name = "";
   int64_t group = 1;
   int64_t group_words = 1;
-  int64_t depth = kCanonicalDepth;  // of a chunk of K; the first fp32 tile takes kDeepestChunk too
+  int64_t depth = kCanonicalDepth;  // of a chunk of K; the first fp32 tile takes kDeepChunks too
   int64_t limit = 0;                // integers lie in [-limit, limit)
   // Returns the least magnitude that is not zero, or zero if a value does not fit its word.
   // Integers always fit, and their scales are left to the caller.

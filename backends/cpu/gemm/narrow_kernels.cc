@@ -43,6 +43,10 @@ struct ByteDots {
 #endif
     sum.raw = raw;
   }
+  static HWY_INLINE V begin(V a, V b, V start) {
+    accumulate(a, b, start);
+    return start;
+  }
   static HWY_INLINE Vec<int32_t> total(V sum) { return hn::BitCast(Tag<int32_t>(), sum); }
 };
 
@@ -58,6 +62,13 @@ struct BytePairs {
                  : "+v"(raw), "=&v"(pairs)
                  : "v"(a.raw), "v"(b.raw));
     sum.raw = raw;
+  }
+  static HWY_INLINE V begin(V a, V b, const V& start) {
+    V sum;
+    asm volatile("vpmaddubsw %2, %1, %0\n\tvpaddw %3, %0, %0"
+                 : "=&v"(sum.raw)
+                 : "v"(a.raw), "v"(b.raw), "vm"(start.raw));
+    return sum;
   }
   static HWY_INLINE Vec<int32_t> total(V sum) {
     Vec<int32_t> both;
@@ -87,11 +98,14 @@ struct IntegerSums {
     for (int64_t done = 0; done < words; done += kWords) {
       HWY_UNROLL(32)
       for (int i = 0; i < kRows * kVectors; ++i) {
-        tile.sums[i / kVectors][i % kVectors] = tile.right(i % kVectors, kScaleWord + 1);
+        const int v = i % kVectors;
+        tile.sums[i / kVectors][v] =
+            Dots::begin(tile.left(i / kVectors), tile.right(v), tile.right(v, kScaleWord + 1));
       }
+      tile.skip(1);
       HWY_UNROLL(8)
-      for (int word = 0; word < kScaleWord; ++word) {
-        if (word % 4 == 0) fetcher.request_lines();
+      for (int word = 1; word < kScaleWord; ++word) {
+        if (word % 4 == 1) fetcher.request_lines();
         tile.step();
       }
       // Hidden from the compiler, which would otherwise move `result` to registers and spill them.

@@ -76,10 +76,11 @@ std::vector<Schedule> packed_schedules(const nc_problem& problem, std::span<cons
   for (const RegisterTile& tile : tiles) {
     for (const Split split : splits) {
       const bool is_first = &tile == tiles.data();
-      // Deep chunks halve the passes over D.
-      if (is_first && split != Split::tiles) add(packed(split, tile, kDeepestChunk, 2));
+      if (is_first && split != Split::tiles) {
+        for (const int64_t depth : kDeepChunks) add(packed(split, tile, depth, 2));
+      }
       add(packed(split, tile, kCanonicalDepth, 2));
-      if (is_first) add(packed(split, tile, kCanonicalDepth, 4));
+      if (is_first && split == Split::tiles) add(packed(split, tile, kCanonicalDepth, 4));
     }
   }
   return schedules;
@@ -145,6 +146,15 @@ std::vector<Schedule> schedules_for(const nc_problem& problem) {
   if (sizes.m > 2 * sizes.n) std::swap(splits[0], splits[1]);
   if (sizes.batch >= std::max(2, sizes.threads)) std::swap(splits[0], splits[2]);
   std::vector<Schedule> schedules = packed_schedules(problem, splits);
+  // Integer kernels consume B too fast to stream it, so they share it if A has tasks enough.
+  if (const RegisterTile& tile = *schedules.front().tile;
+      tile.arithmetic.kind == Arithmetic::int8 && schedules.front().shares()) {
+    const Schedule wanted = packed(Split::share_b, tile, tile.arithmetic.depth, 4);
+    const auto found = std::ranges::find(schedules, wanted);
+    if (found != schedules.end() && sizes.m >= 2L * sizes.threads * wanted.block) {
+      std::rotate(schedules.begin(), found, found + 1);
+    }
+  }
 
   const Split split = unpacked_split(problem);
   if (sizes.m <= (split == Split::dot ? kMostDotRows : kMostStreamRows)) {
