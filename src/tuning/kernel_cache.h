@@ -32,7 +32,8 @@ class Fingerprint {
 
  private:
   std::array<uint64_t, 256> words_;
-  size_t size_ = 0;
+  uint32_t size_ =
+      0;  // not of the words' type, so that it can stay in a register as they are added
 };
 
 // Holds a fixed number of kernels, and forgets those used least recently. Finding one allocates
