@@ -178,6 +178,7 @@ void compare_choices(const Tensor& pool, size_t step) {
 
 void time_lookup(const Tensor& pool) {
   constexpr int kLookups = 100'000;
+  constexpr int kLookupRounds = 499;  // some seconds' worth, to outlast a slow spell
   const ops::LinearProblem problem = {64, 256, 256, "mxfp8"};
   const Layer layer(problem, pool);
   const auto allocations_of = [&](int lookups) {
@@ -187,9 +188,10 @@ void time_lookup(const Tensor& pool) {
   };
   const int64_t first = allocations_of(1);
   int64_t later = 0;
-  const double seconds = time_in_turns({[&] { later += allocations_of(kLookups); }}, kRounds)[0];
+  const double seconds =
+      time_in_turns({[&] { later += allocations_of(kLookups); }}, kLookupRounds)[0];
   fmt::print("\n| Lookup of a tuned problem, ns | Calls of `new` in {} lookups | In the search |\n",
-             kLookups * (kRounds + 1));
+             kLookups * (kLookupRounds + 1));
   fmt::print("|---|---|---|\n| {:.0f} | {} | {} |\n", seconds / kLookups * 1e9, later, first);
 }
 
