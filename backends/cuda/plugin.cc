@@ -25,7 +25,7 @@ class CublasLt : public LtLibrary {
       require(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value,
                                                    nullptr),
               "naming an algorithm");
-      name += label + std::to_string(value);
+      name.append(label).append(std::to_string(value));
     };
     add("algo", CUBLASLT_ALGO_CONFIG_ID, int32_t{});
     add("_tile", CUBLASLT_ALGO_CONFIG_TILE_ID, uint32_t{});
