@@ -22,6 +22,7 @@ function(narrowcast_gpu_library target)
       cmake_path(GET kernel STEM name)
       set(object ${CMAKE_CURRENT_BINARY_DIR}/${target}_${name}.o)
       add_custom_command(OUTPUT ${object} DEPENDS ${kernel} DEPFILE ${object}.d VERBATIM
+        COMMAND_EXPAND_LISTS # drops the options that evaluate to nothing
         COMMAND ${arg_KERNEL_COMPILER} -std=c++20 ${folders} ${macros} -MD -MF ${object}.d
                 -c ${kernel} -o ${object}
         COMMENT "Building ${name} for ${target}")
